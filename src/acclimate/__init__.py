@@ -1,0 +1,1 @@
+"""Keeps a deployed vision model accurate while its images drift."""

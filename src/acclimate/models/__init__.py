@@ -1,0 +1,1 @@
+"""Load networks and split them into an encoder and a head."""
