@@ -1,0 +1,93 @@
+"""Find a network's final linear layer by watching it run."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from acclimate.errors import AcclimateError
+
+
+class Trace(NamedTuple):
+    """What one forward pass showed."""
+
+    head: str | None
+    shape: tuple[int, ...]  # of one image's output: (C,), (1,), () or (C, 1, 1)
+    squashed: bool  # the network ends in a softmax or sigmoid of the head's output
+    order: tuple[str, ...]  # the layers that ran, first to last
+
+
+def unwrap(output: Any) -> Tensor:
+    """The scores in what a model returned: a tensor, a record with `logits`, or a tuple that starts so."""
+    if isinstance(output, Mapping):
+        output = output.get("logits", output)
+    output = getattr(output, "logits", output)
+    if isinstance(output, tuple | list) and output:
+        output = output[0]
+    if not isinstance(output, Tensor):
+        raise AcclimateError(
+            f"The model returned a {type(output).__name__} with no logits. "
+            "Wrap it in a module that returns one row of class scores for each image."
+        )
+    return output
+
+
+def is_linear(layer: nn.Module) -> bool:
+    """Whether `layer` is a matrix product over channels: a Linear, or a dense 1×1 convolution."""
+    if isinstance(layer, nn.Conv2d):
+        return layer.kernel_size == (1, 1) and layer.groups == 1
+    return isinstance(layer, nn.Linear)
+
+
+def matrix(layer: nn.Module) -> Tensor:
+    """The (outputs, inputs) weights of a linear layer."""
+    assert isinstance(layer.weight, Tensor)
+    return layer.weight.flatten(1)
+
+
+def trace(module: nn.Module, example: Tensor, head: str | None) -> Trace:
+    """Run `example` through `module`. Its head is the last linear layer that is as wide as its output."""
+    order: dict[str, None] = {}
+    linear: dict[str, Tensor] = {}
+
+    def watch(name: str) -> Any:
+        def record(layer: nn.Module, _: Any, output: Any) -> None:
+            order[name] = None
+            if is_linear(layer):
+                linear.pop(name, None)
+                linear[name] = output.clone()
+
+        return record
+
+    with ExitStack() as hooks, torch.no_grad():
+        for name, layer in module.named_modules():
+            if not isinstance(layer, torch.jit.ScriptModule):
+                hooks.enter_context(layer.register_forward_hook(watch(name)))
+        output = unwrap(module(example))
+
+    shape = tuple(output.shape[1:])
+    if output.shape[:1] != example.shape[:1] or any(side != 1 for side in shape[1:]):
+        raise AcclimateError(
+            f"The model turned {len(example)} images into an output of shape {tuple(output.shape)}. "
+            "Acclimate needs a classifier: one row of class scores for each image."
+        )
+    scores = output.reshape(len(example), -1)
+    fitting = [name for name in linear if len(matrix(module.get_submodule(name))) == scores.shape[1]]
+    if head is None:
+        head = fitting[-1] if fitting else None
+    elif head not in fitting:
+        raise AcclimateError(
+            f"The head {head!r} is not a linear layer or 1×1 convolution with {scores.shape[1]} outputs "
+            f"that the model runs. Layers that are: {', '.join(fitting[-10:]) or 'none'}."
+        )
+    squashed = head is not None and _squashes(linear[head], scores)
+    return Trace(head, shape, squashed, tuple(order))
+
+
+def _squashes(raw: Tensor, scores: Tensor) -> bool:
+    if raw.numel() != scores.numel():
+        return False
+    raw = raw.reshape_as(scores)
+    return torch.allclose(raw.softmax(1), scores) or torch.allclose(raw.sigmoid(), scores)

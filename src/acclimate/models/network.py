@@ -1,0 +1,174 @@
+"""Any classifier seen as an encoder and a linear head."""
+
+import copy
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from acclimate.errors import AcclimateError
+from acclimate.models import head as heads
+from acclimate.models import weights
+
+
+class Output(NamedTuple):
+    """What the head took, (N, L), and what the network gave, (N, C)."""
+
+    features: Tensor
+    logits: Tensor
+
+
+def resolve_device(name: str | torch.device | None) -> torch.device:
+    """The device called `name`. "auto" and None pick CUDA where there is one."""
+    if name is None or name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(name)
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise AcclimateError(f"The device {str(name)!r} is not available here. Use cpu or auto.") from error
+
+
+class Network:
+    """A private, eval-mode copy of a classifier, split at its final linear layer.
+
+    Logits are always (N, C): a single logit z becomes the two classes (−z/2, z/2), and a final softmax or
+    sigmoid is left off. The split is found on the first batch, or by `trace`.
+    """
+
+    def __init__(
+        self, module: nn.Module, *, head: str | None = None, device: str | torch.device | None = None
+    ) -> None:
+        if not isinstance(module, nn.Module):
+            raise AcclimateError(f"The model is a {type(module).__name__}. Pass a torch.nn.Module.")
+        first = next(module.parameters(), torch.empty(0))
+        self.device = first.device if device is None else resolve_device(device)
+        self.dtype = first.dtype
+        self.fingerprint = weights.fingerprint(module)
+        self._named_head = head
+        self._trace: heads.Trace | None = None
+        self._arrange(module, channels_last=True)
+
+    def _arrange(self, module: nn.Module, *, channels_last: bool) -> None:
+        self._channels_last = channels_last
+        with torch.inference_mode(False):
+            self.module = weights.snapshot(module, self.fingerprint, self.device, channels_last=channels_last)
+
+    def fork(self) -> "Network":
+        """A copy whose layers can be changed freely. It shares the weights until `own` is called."""
+        twin = copy.copy(self)
+        with torch.inference_mode(False):
+            twin.module = weights.share(self.module)
+        return twin
+
+    def own(self, wanted: Callable[[nn.Module], bool]) -> dict[str, nn.Parameter]:
+        """Give the layers that are `wanted` trainable parameters of their own, and return those by name."""
+        owned: dict[str, nn.Parameter] = {}
+        copies: dict[int, nn.Parameter] = {}  # tied weights stay tied
+        for path, layer in self.module.named_modules():
+            for name, value in list(layer.named_parameters(recurse=False)) if wanted(layer) else []:
+                if id(value) not in copies:
+                    copies[id(value)] = owned[f"{path}.{name}"] = nn.Parameter(value.detach().clone())
+                setattr(layer, name, copies[id(value)])
+        return owned
+
+    def trace(self, example: Tensor) -> None:
+        """Find the head, once, by running the first image of `example`."""
+        if self._trace is not None:
+            return
+        # Two images, since networks that squeeze their output lose the batch axis of one.
+        pair = example[:1].expand(2, *example.shape[1:])
+        try:
+            self._trace = heads.trace(self.module, self.place(pair), self._named_head)
+        except RuntimeError:
+            if not self._channels_last:
+                raise
+            # Code that calls `view` on a feature map only runs in the default memory format.
+            self._arrange(self.module, channels_last=False)
+            self.trace(example)
+
+    @property
+    def traced(self) -> heads.Trace:
+        """What `trace` found."""
+        assert self._trace is not None, "trace() comes first"
+        return self._trace
+
+    @property
+    def head_name(self) -> str | None:
+        """The final linear layer's name, or None if the network has none."""
+        return self.traced.head
+
+    @property
+    def num_classes(self) -> int:
+        """C. A single logit counts as two classes."""
+        return max((2, *self.traced.shape))
+
+    @property
+    def head(self) -> nn.Module:
+        """The final linear layer."""
+        if self.head_name is None:
+            raise AcclimateError(
+                "This method needs the model's final linear layer, and no Linear or 1×1 convolution "
+                "gives the class scores. Use the method auto, which needs none."
+            )
+        return self.module.get_submodule(self.head_name)
+
+    @property
+    def head_weight(self) -> Tensor:
+        """W, (C, L)."""
+        return _two_sided(heads.matrix(self.head).T).T.float()
+
+    def place(self, batch: Tensor) -> Tensor:
+        """A copy of `batch` as the network takes it. Being a copy, it is safe from in-place layers."""
+        layout = torch.channels_last if self._channels_last and batch.ndim == 4 else torch.contiguous_format
+        dtype = self.dtype if batch.is_floating_point() else batch.dtype
+        return batch.to(self.device, dtype, memory_format=layout, copy=True)
+
+    def __call__(self, batch: Tensor) -> Tensor:
+        """The logits of `batch`, with gradients where they are on."""
+        self.trace(batch)
+        if self.traced.squashed:
+            return self.split(batch).logits
+        return _rows(heads.unwrap(self.module(self.place(batch))), len(batch))
+
+    @torch.no_grad()
+    def logits(self, batch: Tensor) -> Tensor:
+        """The logits of `batch`, without gradients."""
+        return self(batch)
+
+    def split(self, batch: Tensor, edit: Callable[[Tensor], Tensor] | None = None) -> Output:
+        """Features and logits. `edit` maps (..., L) features to new ones before the head sees them."""
+        self.trace(batch)
+        head = self.head
+        axis = 1 if isinstance(head, nn.Conv2d) else -1
+        seen: dict[str, Tensor] = {}
+
+        def before(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+            features = inputs[0].movedim(axis, -1)
+            seen["features"] = features = edit(features.float()).to(features.dtype) if edit else features
+            return features.movedim(-1, axis)
+
+        def after(_: nn.Module, __: Any, output: Tensor) -> None:
+            seen["raw"] = output
+
+        with head.register_forward_pre_hook(before), head.register_forward_hook(after):
+            output = heads.unwrap(self.module(self.place(batch)))
+        # A head that runs at every position, and is pooled afterwards, has the mean for its feature.
+        features = seen["features"].reshape(len(batch), -1, seen["features"].shape[-1]).float().mean(1)
+        return Output(features, _rows(seen["raw"] if self.traced.squashed else output, len(batch)))
+
+    def present(self, logits: Tensor) -> Tensor:
+        """(N, C) logits in the shape that the model itself returns."""
+        shape = self.traced.shape
+        if shape[:1] in ((), (1,)):
+            logits = logits[:, 1] - logits[:, 0]
+        return logits.reshape(len(logits), *shape)
+
+
+def _rows(scores: Tensor, count: int) -> Tensor:
+    return _two_sided(scores.reshape(count, -1).float())
+
+
+def _two_sided(scores: Tensor) -> Tensor:
+    return torch.cat([-scores, scores], 1) / 2 if scores.shape[1] == 1 else scores
