@@ -1,0 +1,89 @@
+"""Replace a file in one step: readers, and the disk after a crash, hold the old content or the new."""
+
+import errno
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any, Literal
+
+from acclimate.errors import AcclimateError
+
+TEMPORARY = re.compile(r"\.acclimate-[0-9a-f]{16}\.tmp")
+
+
+@contextmanager
+def atomic_write(path: str | os.PathLike[str], mode: Literal["w", "wb"] = "wb") -> Iterator[IO[Any]]:
+    """Yield an open file that takes the place of `path` if the block ends without an exception.
+
+    Mode "w" writes UTF-8 and leaves line ends as they are. Missing folders are made, a link is written
+    through, and a pipe or a device is written directly, since it cannot be replaced.
+    """
+    path = Path(path)
+    try:
+        if path.exists() and not path.is_file():
+            with _open(path, mode) as file:
+                yield file
+        else:
+            target = Path(os.path.realpath(path))
+            make_folders(target.parent)
+            with replacing(target, mode) as file:
+                yield file
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise cannot_write(path, error) from error
+
+
+@contextmanager
+def replacing(path: Path, mode: Literal["w", "wb"] = "wb", *, via: str | None = None) -> Iterator[IO[Any]]:
+    """Write a temporary file (named `via`, or at random), fsync it, rename it and fsync the folder."""
+    temporary = path.with_name(via or f".acclimate-{os.urandom(8).hex()}.tmp")
+    try:
+        with _open(temporary, mode) as file:
+            with suppress(OSError):  # There may be no old file, or no rights on this file system.
+                shutil.copymode(path, temporary)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    except BaseException:
+        with suppress(OSError):
+            temporary.unlink()
+        raise
+    _sync_folder(path.parent)
+
+
+def make_folders(path: Path) -> list[Path]:
+    """Make a folder and its parents durably. Returns those that were missing, innermost first."""
+    missing = [folder for folder in (path, *path.parents) if not folder.exists()]
+    for folder in reversed(missing):
+        folder.mkdir(exist_ok=True)
+        _sync_folder(folder.parent)
+    return missing
+
+
+def cannot_write(path: Path, error: OSError) -> AcclimateError:
+    full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+    remedy = "Free some space and try again." if full else "Choose a place that you can write to."
+    return AcclimateError(f"Cannot write {path}: {error.strerror or error}. {remedy}")
+
+
+def _open(path: Path, mode: Literal["w", "wb"]) -> IO[Any]:
+    return path.open("wb") if mode == "wb" else path.open("w", encoding="utf-8", newline="")
+
+
+def _sync_folder(path: Path) -> None:
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except PermissionError:  # Windows cannot open a folder.
+        return
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some network file systems cannot sync one.
+            raise
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,41 @@
+"""Which versions a folder keeps, and the removal of the files that none of them needs."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from acclimate.store.atomic import TEMPORARY
+from acclimate.store.records import MANIFEST_NAME, MANIFESTS, NEXT_INDEX, TENSORS, TENSORS_NAME, Entry, Index
+from acclimate.store.tensors import file_name
+
+RECENT = 10
+
+# (seconds, count): keep the last version of each of the latest `count` such periods that have one.
+# Counting periods with a save, not time gone by, means that a long pause or a wrong clock erases nothing.
+PERIODS = ((600, 6), (3600, 24), (86_400, 14), (30 * 86_400, 12))
+
+
+def thin(index: Index) -> Index:
+    """Keep the first version, the current one and its parent, the newest, and ever fewer older ones."""
+    assert index.current is not None
+    numbers = sorted(index.entries)
+    keep = {numbers[0], *numbers[-RECENT:], index.current, *index.ancestors(index.current)[:1]}
+    for seconds, count in PERIODS:
+        last = {index.entries[number].created.timestamp() // seconds: number for number in numbers}
+        keep.update(sorted(last.values())[-count:])
+    return index.keeping(keep)
+
+
+def sweep(folder: Path, entries: Iterable[Entry]) -> None:
+    """Remove our files that these versions don't use. What cannot be removed waits for the next write."""
+    used = {name for entry in entries for name in (entry.manifest, *map(file_name, entry.files.values()))}
+    for part, ours in ((MANIFESTS, MANIFEST_NAME), (TENSORS, TENSORS_NAME)):
+        with suppress(OSError):
+            for path in list((folder / part).iterdir()):
+                unused = ours.fullmatch(path.name) and f"{part}/{path.name}" not in used
+                if unused or TEMPORARY.fullmatch(path.name):
+                    with suppress(OSError):
+                        path.unlink()
+    # A report may be on its way into the folder, under a temporary name as well.
+    with suppress(OSError):
+        (folder / NEXT_INDEX).unlink()
