@@ -1,0 +1,1 @@
+"""Reading inputs: find images, decode them and turn them into batches."""

@@ -1,0 +1,114 @@
+"""Decode items into batches, on a few threads, while the model works on the batch before."""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from collections.abc import Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from acclimate.errors import AcclimateError
+from acclimate.images.decode import decode
+from acclimate.images.inputs import Item
+from acclimate.images.preprocess import Preprocessing
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# An image's pixels, or why there are none.
+_Outcome: TypeAlias = NDArray[np.uint8] | str
+_Pending: TypeAlias = deque[tuple[Item, Future[_Outcome] | _Outcome]]
+
+_MAX_WORKERS = 8
+
+# Decoding a tiny file for a tiny model is mostly Python, so threads would only contend for the interpreter.
+_TINY_BYTES = 8192
+_TINY_SIDE = 96
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """Consecutive items, with an error or None for each, and (N, C, H, W) for the N that have no error."""
+
+    items: list[Item]
+    errors: list[str | None]
+    tensor: Tensor
+
+
+def iter_batches(
+    items: Iterable[Item], preprocessing: Preprocessing, batch_size: int, *, workers: int | None = None
+) -> Generator[Batch, None, None]:
+    """Yield batches of `batch_size` items, unreadable ones included; the last may be short.
+
+    Files are read at most one batch, or two images a worker, ahead. With `workers=0` nothing is. Closing or
+    dropping the generator stops its threads.
+    """
+    if batch_size < 1:
+        raise AcclimateError(f"The batch size is {batch_size}. Use 1 or more.")
+    return _batches(items, preprocessing, batch_size, _default_workers() if workers is None else workers)
+
+
+def _batches(
+    items: Iterable[Item], preprocessing: Preprocessing, batch_size: int, workers: int
+) -> Generator[Batch, None, None]:
+    ahead = max(batch_size, 2 * workers)
+    tiny_model = max(preprocessing.resize_to) <= _TINY_SIDE
+    pending: _Pending = deque()
+    pool = ThreadPoolExecutor(max(workers, 1), "acclimate-decode")  # Threads start on demand.
+    try:
+        for item in items:
+            # An image in memory is read at once: a camera loop may refill its buffer for the next frame,
+            # and should not have to deliver later frames to get this one's answer.
+            on_disk = isinstance(item.source, str | os.PathLike)
+            if workers and on_disk and not (tiny_model and _is_tiny(item)):
+                pending.append((item, pool.submit(_load, item, preprocessing)))
+                full = batch_size + ahead
+            else:
+                pending.append((item, _load(item, preprocessing)))
+                full = batch_size
+            while len(pending) >= full:
+                yield _collect(pending, batch_size, preprocessing)
+        while pending:
+            yield _collect(pending, batch_size, preprocessing)
+    finally:
+        # Not waiting: the garbage collector may run this on one of the pool's own threads.
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _load(item: Item, preprocessing: Preprocessing) -> _Outcome:
+    if item.error is not None:
+        return item.error
+    try:
+        return preprocessing.pixels(decode(item.source, needed=max(preprocessing.resize_to)))
+    except AcclimateError as error:
+        return str(error)
+
+
+def _collect(pending: _Pending, batch_size: int, preprocessing: Preprocessing) -> Batch:
+    taken = [pending.popleft() for _ in range(min(batch_size, len(pending)))]
+    outcomes = [work.result() if isinstance(work, Future) else work for _, work in taken]
+    readable = [outcome for outcome in outcomes if not isinstance(outcome, str)]
+    shape = (len(readable), *preprocessing.size, preprocessing.channels)
+    return Batch(
+        items=[item for item, _ in taken],
+        errors=[outcome if isinstance(outcome, str) else None for outcome in outcomes],
+        tensor=preprocessing.normalize(np.array(readable, np.uint8).reshape(shape)),
+    )
+
+
+def _is_tiny(item: Item) -> bool:
+    try:
+        return isinstance(item.source, str | os.PathLike) and Path(item.source).stat().st_size < _TINY_BYTES
+    except (OSError, ValueError):
+        return True
+
+
+def _default_workers() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, _MAX_WORKERS)

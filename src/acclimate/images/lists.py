@@ -1,0 +1,188 @@
+"""Text files that users bring: CSV lists of images, and lists of class names."""
+
+import csv
+import json
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple, TextIO
+
+from acclimate.errors import AcclimateError
+
+_DELIMITERS = ",;\t|"
+_HEADER_WITHIN_LINES = 50
+_NUMBERED = re.compile(r"([0-9]{1,9})[\s,;:.)]+\S")
+
+
+class ListRow(NamedTuple):
+    """A row's cells as written, without padding. `label` is None where the cell is empty or absent."""
+
+    path: str
+    label: str | None
+
+
+def read_list(path: str | os.PathLike[str]) -> Iterator[ListRow]:
+    """Yield the rows of a CSV list one at a time. A malformed row is refused by its line number."""
+    with _open_text(path) as file:
+        header_line, delimiter, header = _find_header(path, file)
+        reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=True)
+        while True:
+            where = f"Line {header_line + reader.line_num + 1} of {path}"
+            try:
+                cells = next(reader, None)
+            except csv.Error as error:
+                raise AcclimateError(
+                    f"{where} is not valid CSV ({error}). Close each quote at the end of its cell."
+                ) from error
+            if cells is None:
+                return
+            cells = [cell.strip() for cell in cells]
+            # Lists that were joined end to end repeat their header.
+            if any(cells) and _column_names(cells) != header:
+                yield _row(where, cells, header, delimiter)
+
+
+def _find_header(path: str | os.PathLike[str], file: TextIO) -> tuple[int, str, list[str]]:
+    """Read up to the first line with a `path` cell, which also settles the delimiter."""
+    first = ""
+    for number, line in enumerate(islice(file, _HEADER_WITHIN_LINES), 1):
+        first = first or line.strip()
+        readings = {d: _column_names(_split(line, d)) for d in _DELIMITERS if d in line or d == ","}
+        readings = {delimiter: names for delimiter, names in readings.items() if "path" in names}
+        if not readings:
+            continue
+        # "path<tab>" also reads as one padded cell, so a delimiter that is there beats one that is not.
+        delimiter = max(readings, key=lambda d: (len(readings[d]), d in line))
+        header = readings[delimiter]
+        for name in ("path", "label"):
+            if header.count(name) > 1:
+                raise AcclimateError(f"Line {number} of {path} has two {name!r} columns. Keep one of them.")
+        if "label" not in header and any("label" in re.split(r"\s*[,;|\t]\s*", name) for name in header):
+            raise AcclimateError(
+                f"Line {number} of {path} mixes delimiters: {line.strip()!r}. Use commas throughout."
+            )
+        return number, delimiter, header
+    found = f"it starts with {first[:80]!r}" if first else "it is empty"
+    raise AcclimateError(
+        f"{path} has no 'path' column; {found}. Start it with the line 'path' or 'path,label'."
+    )
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    try:
+        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    except csv.Error:
+        return []
+
+
+def _column_names(cells: list[str]) -> list[str]:
+    names = [cell.lstrip("\ufeff").strip().casefold() for cell in cells]
+    while names and not names[-1]:
+        names.pop()
+    return names
+
+
+def _row(where: str, cells: list[str], header: list[str], delimiter: str) -> ListRow:
+    if any(cells[len(header) :]):
+        raise AcclimateError(
+            f"{where} has {len(cells)} cells, but the header names {len(header)}: {cells}. "
+            f"Name every column, and put quotes around a cell that holds {delimiter!r}."
+        )
+    row = dict(zip(header, cells, strict=False))
+    path, label = row.get("path", ""), row.get("label", "")
+    if not path:
+        raise AcclimateError(f"{where} has no path: {cells}. Fill it in, or remove the row.")
+    if any(end in path + label for end in "\r\n"):
+        raise AcclimateError(f"{where} has a line break in its path or label. Check the quotes on that line.")
+    return ListRow(path, label or None)
+
+
+def read_classes(path: str | os.PathLike[str]) -> list[str]:
+    """Read class names in the order of the model's outputs.
+
+    The file holds one name a line, a JSON list, or a JSON object from index to name or from name to index.
+    """
+    with _open_text(path) as file:
+        text = file.read().strip()
+    is_json = Path(path).suffix.lower() == ".json" or text[:1] + text[-1:] in ("[]", "{}")
+    names = _from_json(path, text) if is_json and text else _from_lines(path, text)
+    if not names:
+        raise AcclimateError(f"{path} names no classes. Write one name a line, in the model's order.")
+    for name, count in Counter(names).items():
+        if not name or re.search(r"[\x00-\x1f]", name):
+            raise AcclimateError(f"{path} has the class name {name!r}. Give each class one plain name.")
+        if count > 1:
+            raise AcclimateError(f"{path} names the class {name!r} {count} times. Give each its own name.")
+    return names
+
+
+def _from_lines(path: str | os.PathLike[str], text: str) -> list[str]:
+    names = [name for line in re.split(r"[\r\n]", text) if (name := line.strip())]
+    numbers = sorted(int(match[1]) for name in names if (match := _NUMBERED.match(name)))
+    if len(names) > 1 and numbers in (list(range(len(names))), list(range(1, len(names) + 1))):
+        raise AcclimateError(
+            f"The lines of {path} are numbered ({names[0]!r}, {names[1]!r}), and the numbers may or may not "
+            "be part of the names. Remove them, or write the names as a JSON list."
+        )
+    return names
+
+
+def _from_json(path: str | os.PathLike[str], text: str) -> list[str]:
+    try:
+        # Objects stay as pairs, since a dictionary would hide a repeated key.
+        data = json.loads(text, object_pairs_hook=tuple)
+    except (ValueError, RecursionError) as error:
+        raise AcclimateError(
+            f"{path} is not valid JSON ({error}). Mend it, or write one name a line."
+        ) from error
+    if isinstance(data, tuple):
+        data = _in_index_order(path, data)
+    if not isinstance(data, list):
+        raise AcclimateError(f'{path} holds only {data!r}. Write a list of names, such as ["cat", "dog"].')
+    for position, name in enumerate(data):
+        if type(name) not in (str, int):
+            raise AcclimateError(
+                f"Class {position} of {path} is {name!r}. Give each class one name, as text."
+            )
+    return [str(name).strip() for name in data]
+
+
+def _in_index_order(path: str | os.PathLike[str], pairs: tuple[tuple[str, Any], ...]) -> list[Any]:
+    by_key = _ordered(pairs)
+    by_value = _ordered(tuple((value, key) for key, value in pairs))
+    if by_key is not None and by_value is not None and list(map(str, by_key)) != by_value:
+        raise AcclimateError(
+            f"In {path}, both the keys and the values could be the indices. Write the names as a JSON list."
+        )
+    names = by_value if by_key is None else by_key
+    if names is None:
+        start = ", ".join(f"{key!r}: {value!r}"[:40] for key, value in pairs[:3])
+        raise AcclimateError(
+            f"{path} does not give the classes' order: neither its keys nor its values are the indices 0 to "
+            f"{len(pairs) - 1}, each once (it starts with {start}). Write the names as a JSON list."
+        )
+    return names
+
+
+def _ordered(pairs: tuple[tuple[Any, Any], ...]) -> list[Any] | None:
+    """The second halves in the order of the first, if those are the numbers 0 to n - 1."""
+    names = {int(index): name for index, name in pairs if re.fullmatch(r"\s*[0-9]{1,9}\s*", str(index))}
+    return [names[i] for i in range(len(pairs))] if names.keys() == set(range(len(pairs))) else None
+
+
+@contextmanager
+def _open_text(path: str | os.PathLike[str]) -> Iterator[TextIO]:
+    try:
+        with Path(path).open(encoding="utf-8-sig", newline="") as file:
+            yield file
+    except UnicodeDecodeError as error:
+        near = error.object[max(error.start - 20, 0) : error.end + 20]
+        raise AcclimateError(
+            f"{path} is not UTF-8 text (near {near!r}). Save it as UTF-8; spreadsheets call this 'CSV UTF-8'."
+        ) from error
+    except OSError as error:
+        raise AcclimateError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
