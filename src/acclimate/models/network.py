@@ -13,9 +13,10 @@ from acclimate.models import weights
 
 
 class Output(NamedTuple):
-    """What the head took, (N, L), and what the network gave, (N, C)."""
+    """The encoder's features and what the head took in their place, (N, L), and the logits, (N, C)."""
 
     features: Tensor
+    edited: Tensor
     logits: Tensor
 
 
@@ -69,7 +70,9 @@ class Network:
         for path, layer in self.module.named_modules():
             for name, value in list(layer.named_parameters(recurse=False)) if wanted(layer) else []:
                 if id(value) not in copies:
-                    copies[id(value)] = owned[f"{path}.{name}"] = nn.Parameter(value.detach().clone())
+                    copies[id(value)] = owned[f"{path}.{name}".lstrip(".")] = nn.Parameter(
+                        value.detach().clone()
+                    )
                 setattr(layer, name, copies[id(value)])
         return owned
 
@@ -145,9 +148,9 @@ class Network:
         seen: dict[str, Tensor] = {}
 
         def before(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
-            features = inputs[0].movedim(axis, -1)
-            seen["features"] = features = edit(features.float()).to(features.dtype) if edit else features
-            return features.movedim(-1, axis)
+            seen["features"] = features = inputs[0].movedim(axis, -1)
+            seen["edited"] = edit(features.float()).to(features.dtype) if edit else features
+            return seen["edited"].movedim(-1, axis)
 
         def after(_: nn.Module, __: Any, output: Tensor) -> None:
             seen["raw"] = output
@@ -155,8 +158,11 @@ class Network:
         with head.register_forward_pre_hook(before), head.register_forward_hook(after):
             output = heads.unwrap(self.module(self.place(batch)))
         # A head that runs at every position, and is pooled afterwards, has the mean for its feature.
-        features = seen["features"].reshape(len(batch), -1, seen["features"].shape[-1]).float().mean(1)
-        return Output(features, _rows(seen["raw"] if self.traced.squashed else output, len(batch)))
+        features, edited = (
+            value.reshape(len(batch), -1, value.shape[-1]).float().mean(1)
+            for value in (seen["features"], seen["edited"])
+        )
+        return Output(features, edited, _rows(seen["raw"] if self.traced.squashed else output, len(batch)))
 
     def present(self, logits: Tensor) -> Tensor:
         """(N, C) logits in the shape that the model itself returns."""

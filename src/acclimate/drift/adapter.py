@@ -1,0 +1,229 @@
+"""The contract that every method keeps. A method supplies `_build`, `_tensors` and `_learn`."""
+
+import json
+from collections import deque
+from collections.abc import Mapping
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+
+import pydantic
+import torch
+from torch import Tensor
+
+from acclimate.errors import AcclimateError
+from acclimate.images.views import Normalization
+from acclimate.models.network import Network
+
+MAX_EVENTS = 256
+
+
+class Settings(pydantic.BaseModel):
+    """A method's settings. They never change during a run."""
+
+    model_config = pydantic.ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Event(NamedTuple):
+    """Something the adapter noticed, once it had seen `image` images."""
+
+    image: int
+    kind: str
+    detail: str
+
+
+S = TypeVar("S", bound=Settings)
+
+
+def prefixed(**parts: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Join the tensors of several parts under the parts' names."""
+    return {f"{part}.{name}": value for part, tensors in parts.items() for name, value in tensors.items()}
+
+
+class Adapter(Generic[S]):
+    """Predicts like a model and adapts as it goes, leaving that model and its inputs as they were.
+
+    >>> logits = adapter(batch)          # predicts and learns
+    >>> logits = adapter.predict(batch)  # changes nothing
+    """
+
+    method: ClassVar[str]
+    schema: type[S]
+
+    def __init__(
+        self,
+        network: Network,
+        *,
+        seed: int = 0,
+        normalization: Normalization | None = None,
+        calibration: Mapping[str, Tensor] | None = None,
+        **settings: Any,
+    ) -> None:
+        self.settings = self._validate(settings)
+        self.source = network
+        self.seed = seed
+        self.normalization = normalization
+        self.calibration = calibration or {}
+        self.reset()
+
+    def _build(self, example: Tensor) -> None:
+        """Make the starting state. `self.network` is a new fork of the traced source."""
+
+    def _tensors(self) -> dict[str, Tensor]:
+        """Every tensor that learning changes, by name. Their shapes are fixed by `_build`."""
+        return {}
+
+    def _learn(self, batch: Tensor) -> Tensor:
+        """Return the (N, C) logits of `batch` and learn from it. Gradients are off unless turned on."""
+        raise NotImplementedError
+
+    def _predict(self, batch: Tensor) -> Tensor:
+        return self.network(batch)
+
+    def reset(self) -> None:
+        """Forget the stream: the adapter is as new."""
+        self.images = 0
+        self._events: deque[Event] = deque(maxlen=MAX_EVENTS)
+        self._example: Tensor | None = None
+
+    @property
+    def events(self) -> list[Event]:
+        """The latest events, oldest first."""
+        return list(self._events)
+
+    def status(self) -> dict[str, Any]:
+        """A few facts about the present state, fit for JSON."""
+        return {}
+
+    def __call__(self, batch: Tensor) -> Tensor:
+        """Predict `batch` and learn from it. The logits have the shape that the model gives."""
+        return self.source.present(self.step(batch))
+
+    def predict(self, batch: Tensor) -> Tensor:
+        """Predict `batch` from the stored state alone, and change nothing."""
+        return self.source.present(self.infer(batch))
+
+    def step(self, batch: Tensor) -> Tensor:
+        """As calling the adapter, but the logits are always (N, C)."""
+        self._check(batch)
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch.autocast(self.source.device.type, enabled=False),
+        ):
+            batch = batch.detach().to(self.source.device)
+            sound = batch.reshape(len(batch), batch[:1].numel()).sum(1).isfinite()
+            if len(batch) and sound.all():
+                logits = self._guarded(batch)
+            else:
+                # An image with NaN or infinity gets the model's answer, and spoils no other.
+                logits = self.infer(batch)
+                if sound.any():
+                    logits[sound] = self._guarded(batch[sound])
+        self.images += len(batch)
+        return logits
+
+    def infer(self, batch: Tensor) -> Tensor:
+        """As `predict`, but the logits are always (N, C)."""
+        self._check(batch)
+        with torch.inference_mode(False), torch.no_grad():
+            if not len(batch):
+                return self.source(batch.new_zeros(1, *batch.shape[1:]))[:0]
+            batch = batch.to(self.source.device)
+            return self.source(batch) if self._example is None else self._predict(batch)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """A copy of everything that learning has changed, on the CPU. It holds no images."""
+        example = self._example
+        header = self._identity() | {
+            "images": self.images,
+            "events": self.events,
+            "input": None if example is None else [example.shape, str(example.dtype).removeprefix("torch.")],
+        }
+        state = {"header": torch.tensor(list(json.dumps(header).encode()), dtype=torch.uint8)}
+        if example is not None:
+            state["generator"] = self.generator.get_state()
+            for name, value in self._tensors().items():
+                state[name] = value.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        """Go on from `state`. State of another model, method or settings is refused, and changes nothing."""
+        if "header" not in state:
+            raise AcclimateError("This state has no 'header'. Pass what an adapter's state_dict() returned.")
+        header = json.loads(bytes(state["header"].tolist()))
+        for name, ours in self._identity().items():
+            if header[name] != ours:
+                raise AcclimateError(
+                    f"This state belongs to the {name} {header[name]!r}, and the adapter has the {name} "
+                    f"{ours!r}. Make the adapter as it was made then, or start a new state."
+                )
+        # Filled on the side, so that a refusal half way leaves this adapter whole.
+        fresh = object.__new__(type(self))
+        vars(fresh).update(vars(self))
+        fresh.reset()
+        fresh.images = header["images"]
+        fresh._events.extend(Event(*event) for event in header["events"])
+        if header["input"] is not None:
+            shape, dtype = header["input"]
+            with torch.inference_mode(False), torch.no_grad():
+                fresh._start(torch.zeros(shape, dtype=getattr(torch, dtype), device=self.source.device))
+                fresh._restore(state)
+        vars(self).update(vars(fresh))
+
+    def _identity(self) -> dict[str, Any]:
+        settings = self.settings.model_dump(mode="json")
+        return {"model": self.source.fingerprint, "method": self.method, "settings": settings}
+
+    def _validate(self, settings: dict[str, Any]) -> S:
+        try:
+            return self.schema(**settings)
+        except pydantic.ValidationError as error:
+            first = error.errors()[0]
+            raise AcclimateError(
+                f"The setting {first['loc'][0]}={first['input']!r} does not suit {self.method}: {first['msg']}. "
+                f"Its settings are: {', '.join(self.schema.model_fields) or 'none'}."
+            ) from None
+
+    def _check(self, batch: Tensor) -> None:
+        if not isinstance(batch, Tensor) or batch.ndim < 2:
+            given = f"shape {tuple(batch.shape)}" if isinstance(batch, Tensor) else type(batch).__name__
+            raise AcclimateError(f"An adapter takes a tensor with one row an image, not {given}.")
+
+    def _start(self, batch: Tensor) -> None:
+        example = torch.zeros_like(batch[:1])
+        self.source.trace(batch)
+        self.network = self.source.fork()
+        self.generator = torch.Generator().manual_seed(self.seed)
+        self._build(example)
+        self._example = example
+
+    def _restore(self, state: Mapping[str, Tensor]) -> None:
+        for name, value in (self._tensors() | {"generator": self.generator.get_state()}).items():
+            if name not in state or state[name].shape != value.shape or not state[name].isfinite().all():
+                raise AcclimateError(
+                    f"The tensor {name!r} of this state is missing or damaged. Use an older one."
+                )
+            value.copy_(state[name])
+        self.generator.set_state(state["generator"].cpu())
+
+    def _guarded(self, batch: Tensor) -> Tensor:
+        """Learn from `batch`, unless that fails or gives a non-finite value: then put the state back."""
+        if self._example is None:
+            self._start(batch)
+        before = {name: value.clone() for name, value in self._tensors().items()}
+        events, draws = self._events.copy(), self.generator.get_state()
+        kept = False
+        try:
+            logits = self._learn(batch).detach()
+            sums = [value.sum(dtype=torch.float32) for value in (logits, *self._tensors().values())]
+            kept = bool(torch.stack(sums).isfinite().all())
+        finally:
+            if not kept:
+                self._restore(before | {"generator": draws})
+                self._events = events
+        if kept:
+            return logits
+        self._note("dropped", "a step gave a non-finite value and was undone")
+        return self._predict(batch)
+
+    def _note(self, kind: str, detail: str) -> None:
+        self._events.append(Event(self.images, kind, detail))

@@ -1,0 +1,95 @@
+"""Sum up source images in a few tensors that methods can start from. No image or embedding is kept."""
+
+from collections.abc import Iterable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from acclimate.drift.adapter import prefixed
+from acclimate.drift.training import follow, is_norm
+from acclimate.errors import AcclimateError
+from acclimate.models.network import Network
+
+_FISHER_BATCH = 64  # bounds the memory of the backward pass
+
+
+def calibrate(
+    network: Network, batches: Iterable[tuple[Tensor, Tensor | None]], *, fisher_images: int = 256
+) -> dict[str, Tensor]:
+    """Summarise (images, labels) batches. Where labels are None or −1, the model's own stand in.
+
+    The result has `counts` (C,), `prototypes` (C, L) and, from the first `fisher_images`, `fisher.*`.
+    """
+    summary: _Summary | None = None
+    with torch.inference_mode(False), torch.no_grad():
+        for images, labels in batches:
+            if len(images):
+                summary = summary or _Summary(network, images)
+                summary.add(images, labels, fisher=int(summary.counts.sum()) < fisher_images)
+        if summary is None:
+            raise AcclimateError("The calibration set holds no readable image. Give at least one.")
+        tensors = {name: value.cpu().contiguous() for name, value in summary.tensors().items()}
+    if not all(value.isfinite().all() for value in tensors.values()):
+        raise AcclimateError("The calibration images gave a non-finite value. Check them for NaN and range.")
+    return tensors
+
+
+def fill_prototypes(sums: Tensor, counts: Tensor, weight: Tensor) -> Tensor:
+    """Class means, (C, L). A class with no image gets its row of the head, moved to lie among the others."""
+    seen = counts > 0
+    means = sums / counts.clamp_min(1)[:, None]
+    if seen.sum() < 2:
+        return weight
+    centre = means[seen].mean(0)
+    radius = (means[seen] - centre).norm(dim=1).mean()
+    return means.where(seen[:, None], centre + radius * F.normalize(weight - weight.mean(0)))
+
+
+class _Summary:
+    def __init__(self, network: Network, example: Tensor) -> None:
+        network.trace(example)
+        self._network, self._probe = network, network.fork()
+        self._norms = self._probe.own(is_norm)
+        self._fisher = {name: torch.zeros_like(value) for name, value in self._norms.items()}
+        self._fisher_batches = 0
+        self.counts = torch.zeros(network.num_classes, device=network.device)
+        self._sums = None if network.head_name is None else torch.zeros_like(network.head_weight)
+
+    def add(self, images: Tensor, labels: Tensor | None, *, fisher: bool) -> None:
+        output = None if self._sums is None else self._network.split(images)
+        guesses = (self._network(images) if output is None else output.logits).argmax(1)
+        if labels is not None:
+            if (
+                labels.shape != guesses.shape
+                or labels.is_floating_point()
+                or labels.max() >= len(self.counts)
+            ):
+                raise AcclimateError(
+                    f"Calibration labels must be one whole number under {len(self.counts)} for each of the "
+                    f"{len(images)} images, not {labels.flatten()[:8].tolist()} of shape {tuple(labels.shape)}."
+                )
+            labels = labels.to(guesses)
+            guesses = labels.where(labels >= 0, guesses)
+        self.counts += torch.bincount(guesses, minlength=len(self.counts))
+        if self._sums is not None and output is not None:
+            self._sums.index_add_(0, guesses, output.features)
+        for part in images.split(_FISHER_BATCH) if fisher and self._norms else ():
+            self._add_fisher(part)
+
+    @torch.enable_grad()
+    def _add_fisher(self, images: Tensor) -> None:
+        """EATA's weights: the squared gradient of the batch's cross-entropy to its own predictions."""
+        logits = follow(self._probe, images, remember=False)
+        loss = F.cross_entropy(logits, logits.argmax(1))
+        gradients = torch.autograd.grad(loss, list(self._norms.values()), materialize_grads=True)
+        for total, gradient in zip(self._fisher.values(), gradients, strict=True):
+            total += gradient.square()
+        self._fisher_batches += 1
+
+    def tensors(self) -> dict[str, Tensor]:
+        fisher = {name: total / max(1, self._fisher_batches) for name, total in self._fisher.items()}
+        tensors = {"counts": self.counts, **prefixed(fisher=fisher)}
+        if self._sums is not None:
+            tensors["prototypes"] = fill_prototypes(self._sums, self.counts, self._network.head_weight)
+        return tensors

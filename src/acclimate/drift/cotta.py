@@ -1,0 +1,63 @@
+"""CoTTA (Wang et al., CVPR 2022).
+
+The teacher's logits are both the answer and the student's target. Where the source model is unsure of the
+batch they are averaged over many views. After each step a few weights, drawn at random, go back to the source's.
+"""
+
+from typing import Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from acclimate.drift.adapter import prefixed
+from acclimate.drift.batchnorm import statistics
+from acclimate.drift.losses import cross_entropy, symmetric_cross_entropy
+from acclimate.drift.training import Teacher, Trained, TrainingSettings, follow, is_any
+from acclimate.images.views import augment
+
+
+class CottaSettings(TrainingSettings):
+    """Published for CIFAR-10 / CIFAR-100 / ImageNet: confidence 0.92 / 0.72 / 0.1, restore 0.01 / 0.01 / 0.001.
+
+    ImageNet also has loss="symmetric", optimizer="sgd" and lr=0.01.
+    """
+
+    confidence: float = Field(0.72, ge=0, le=1)
+    restore: float = Field(0.01, ge=0, le=1)
+    views: int = Field(32, ge=1)
+    momentum: float = Field(0.999, ge=0, le=1)
+    loss: Literal["plain", "symmetric"] = "plain"
+
+
+class Cotta(Trained[CottaSettings]):
+    """Trains every weight towards a moving-average teacher."""
+
+    method = "cotta"
+    schema = CottaSettings
+
+    def _build(self, example: Tensor) -> None:
+        self._train(is_any)
+        self._teacher = Teacher(self.source, is_any, self.settings.momentum)
+        self._anchor = self.source.fork()
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return super()._tensors() | prefixed(teacher=self._teacher.tensors(), anchor=statistics(self._anchor))
+
+    def _predict(self, batch: Tensor) -> Tensor:
+        return self._teacher.network(batch)
+
+    def _learn(self, batch: Tensor) -> Tensor:
+        settings, teacher = self.settings, self._teacher.network
+        target = follow(teacher, batch)
+        if follow(self._anchor, batch).softmax(1).amax(1).mean() < settings.confidence:
+            views = (augment(batch, self.normalization, self.generator) for _ in range(settings.views))
+            target = torch.stack([follow(teacher, view, remember=False) for view in views]).mean(0)
+        with torch.enable_grad():
+            loss = cross_entropy if settings.loss == "plain" else symmetric_cross_entropy
+            self._descend(loss(follow(self.network, batch), target).mean(), len(batch))
+        self._teacher.update(self.trained)
+        for name, origin in self._origin().items():
+            back = torch.rand(origin.shape, generator=self.generator).to(origin.device) < settings.restore
+            self.trained[name].copy_(origin.where(back, self.trained[name]))
+        return target

@@ -1,0 +1,56 @@
+"""EATA (Niu et al., ICML 2022).
+
+Keep the images whose entropy H is under E₀ = 0.4·ln C and whose prediction is unlike the moving mean of those
+kept before. The loss is their mean H·exp(E₀ − H), plus β·Σ F·(θ − θ₀)². The Fisher weights F come from
+calibration images; without any they are zero, which is the paper's ETA.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field
+from torch import Tensor
+
+from acclimate.drift.adapter import prefixed
+from acclimate.drift.losses import entropy
+from acclimate.drift.training import Trained, TrainingSettings, follow, is_norm
+
+
+class EataSettings(TrainingSettings):
+    """Published for CIFAR-10 / CIFAR-100 / ImageNet: likeness 0.4 / 0.1 / 0.05, anchor 1 / 1 / 2000."""
+
+    likeness: float = Field(0.1, gt=0)  # ε
+    anchor: float = Field(1.0, ge=0)  # β
+
+
+class Eata(Trained[EataSettings]):
+    """Tent on reliable, non-redundant images, anchored to the source weights."""
+
+    method = "eata"
+    schema = EataSettings
+
+    def _build(self, example: Tensor) -> None:
+        self._train(is_norm)
+        self._usual = torch.zeros(self.network.num_classes, device=example.device)
+        self._fisher = {
+            name: self.calibration.get(f"fisher.{name}", torch.zeros_like(value)).to(value, copy=True)
+            for name, value in self.trained.items()
+        }
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return super()._tensors() | prefixed(fisher=self._fisher) | {"usual": self._usual}
+
+    @torch.enable_grad()
+    def _learn(self, batch: Tensor) -> Tensor:
+        logits = follow(self.network, batch)
+        doubt, chances = entropy(logits), logits.detach().softmax(1)
+        limit = 0.4 * math.log(logits.shape[1])
+        kept = (doubt < limit) & (F.cosine_similarity(chances, self._usual[None]) < self.settings.likeness)
+        if kept.any():
+            self._usual.lerp_(chances[kept].mean(0), 0.1 if self._usual.any() else 1.0)
+            loss = (doubt * (limit - doubt.detach()).exp())[kept].mean()
+            for name, origin in self._origin().items():
+                loss += self.settings.anchor * (self._fisher[name] * (self.trained[name] - origin) ** 2).sum()
+            self._descend(loss, len(batch))
+        return logits

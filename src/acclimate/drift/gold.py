@@ -1,0 +1,123 @@
+"""GOLD: "The Golden Subspace" (CVPR 2026, arXiv 2603.21928).
+
+Features f (N, L) pass through a(f) = f + V·(S ⊙ Vᵀf) before the head W (C, L). V holds the top r eigenvectors
+of G, which starts at WᵀW and follows the AGOP of confident images (see `subspace`). With z and z⁺ the logits
+of the batch and of a second view, and t the teacher's, each batch takes one step on
+
+    λ_st·(SCE(z, t) + SCE(z⁺, t)) / 2  +  λ_cont·InfoNCE(a(f), a(f⁺); nearest prototype)
+
+The docs' page on methods lists where this follows the paper and where the authors' code.
+"""
+
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field
+from torch import Tensor
+
+from acclimate.drift.adapter import prefixed
+from acclimate.drift.batchnorm import batch_statistics
+from acclimate.drift.losses import symmetric_cross_entropy
+from acclimate.drift.subspace import Subspace, leading_basis, winner_shares
+from acclimate.drift.training import Layers, Teacher, Trained, TrainingSettings, follow, is_any, is_norm
+from acclimate.images.views import augment
+
+_LAYERS: dict[str, Layers] = {"scale": lambda _: False, "norm": is_norm, "all": is_any}
+
+
+class GoldSettings(TrainingSettings):
+    """The authors' settings for CIFAR. For ImageNet they use rank 256, agop_rate 0.02, contrastive_weight 2."""
+
+    train: Literal["scale", "norm", "all"] = "norm"  # what learns besides S
+    rank: int = Field(64, ge=1)  # r
+    confidence: float = Field(0.8, ge=0, le=1)  # τ
+    agop_rate: float = Field(0.1, gt=0, le=1)  # α
+    refresh: int = Field(50, ge=1)  # batches between two bases
+    momentum: float = Field(0.999, ge=0, le=1)
+    consistency_weight: float = Field(1.0, ge=0)  # λ_st
+    contrastive_weight: float = Field(1.0, ge=0)  # λ_cont
+    temperature: float = Field(0.1, gt=0)  # κ
+    ensemble: bool = True  # answer with the mean of student and teacher
+    # The paper's ablation:
+    head_start: bool = True  # off: G starts at 0 and V at random
+    agop: bool = True
+    contrastive: bool = True
+
+
+def prototype_contrast(features: Tensor, view: Tensor, prototypes: Tensor, temperature: float) -> Tensor:
+    """InfoNCE over the (C, L) prototypes, drawing both views to the one that is nearest the first."""
+    cosines = F.normalize(torch.cat([features, view])) @ F.normalize(prototypes).T
+    nearest = cosines[: len(features)].argmax(1)
+    return F.cross_entropy(cosines / temperature, nearest.repeat(2))
+
+
+class Gold(Trained[GoldSettings]):
+    """Self-training of a scaling vector in the head's subspace, and of the normalisation parameters."""
+
+    method = "gold"
+    schema = GoldSettings
+
+    def _build(self, example: Tensor) -> None:
+        settings, weight = self.settings, self.network.head_weight
+        self._rank = min(settings.rank, *weight.shape)
+        self._shares = weight.new_full((len(weight),), float(settings.head_start))
+        if settings.head_start:
+            basis = leading_basis(weight, self._shares, self._rank)
+        else:
+            basis = torch.linalg.qr(torch.randn(weight.shape[1], self._rank, generator=self.generator)).Q
+        self.subspace = Subspace(basis.to(weight).contiguous())
+        self._prototypes = self.calibration.get("prototypes", weight).to(weight, copy=True)
+        self._steps = torch.zeros((), dtype=torch.int64, device=weight.device)
+        self._train(_LAYERS[settings.train], scale=self.subspace.scale)
+        self._teacher = Teacher(self.source, _LAYERS[settings.train], settings.momentum)
+
+    def _tensors(self) -> dict[str, Tensor]:
+        own = {"shares": self._shares, "prototypes": self._prototypes, "steps": self._steps}
+        return (
+            super()._tensors()
+            | own
+            | prefixed(subspace=self.subspace.tensors(), teacher=self._teacher.tensors())
+        )
+
+    def _predict(self, batch: Tensor) -> Tensor:
+        logits = self.network.split(batch, self.subspace).logits
+        return (logits + self._teacher.network(batch)) / 2 if self.settings.ensemble else logits
+
+    def _learn(self, batch: Tensor) -> Tensor:
+        settings, count = self.settings, len(batch)
+        target = follow(self._teacher.network, batch)
+        view = augment(batch, self.normalization, self.generator)
+        with torch.enable_grad():
+            with batch_statistics(self.network, count):
+                first = self.network.split(batch, self.subspace)
+            with batch_statistics(self.network, count, remember=False):
+                second = self.network.split(view, self.subspace)
+            pair = torch.cat([first.logits, second.logits])
+            loss = settings.consistency_weight * symmetric_cross_entropy(pair, target.repeat(2, 1)).mean()
+            if settings.contrastive:
+                loss += settings.contrastive_weight * prototype_contrast(
+                    first.edited, second.edited, self._prototypes, settings.temperature
+                )
+        if settings.agop:
+            self._estimate(first.logits, first.edited - first.features)
+        self._descend(loss, count)
+        self._teacher.update(self.trained)
+        self._advance()
+        return (first.logits + target) / 2 if settings.ensemble else first.logits
+
+    def _estimate(self, logits: Tensor, moved: Tensor) -> None:
+        """Move G towards the AGOP of the confident images, taken at their unadapted features."""
+        confident = logits.softmax(1).amax(1) >= self.settings.confidence
+        if confident.any():
+            winners = (logits - moved @ self.network.head_weight.T)[confident].argmax(1)
+            self._shares.lerp_(winner_shares(winners, len(self._shares)), self.settings.agop_rate)
+
+    def _advance(self) -> None:
+        """Count the step, and take a new basis from G when one is due."""
+        self._steps += 1
+        steps_left = -int(self._steps) % self.settings.refresh
+        self.subspace.fade(steps_left)
+        weight = self.network.head_weight
+        if self.settings.agop and not steps_left and self._shares.any() and weight.isfinite().all():
+            self.subspace.rebase(leading_basis(weight, self._shares, self._rank))

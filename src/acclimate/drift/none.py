@@ -1,0 +1,15 @@
+"""The frozen model: the baseline that every method is measured against."""
+
+from torch import Tensor
+
+from acclimate.drift.adapter import Adapter, Settings
+
+
+class Frozen(Adapter[Settings]):
+    """Learns nothing."""
+
+    method = "none"
+    schema = Settings
+
+    def _learn(self, batch: Tensor) -> Tensor:
+        return self.network(batch)

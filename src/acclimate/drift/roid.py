@@ -1,0 +1,72 @@
+"""ROID (Marsden et al., WACV 2024).
+
+Images are weighted by certainty and by how unlike the moving mean prediction they are. The loss is the soft
+likelihood ratio plus symmetric cross-entropy with a second view. After each step the parameters move 1 % back
+to the source's. The answer is the logits times a smoothed estimate of the batch's class prior; that prior is
+scaled here to a mean of 1, which keeps every label and keeps the confidence meaningful.
+"""
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field
+from torch import Tensor
+
+from acclimate.drift.losses import entropy, symmetric_cross_entropy
+from acclimate.drift.training import Trained, TrainingSettings, follow, is_norm
+from acclimate.images.views import augment
+
+
+class RoidSettings(TrainingSettings):
+    """`momentum` is the share of the trained parameters that survives each pull to the source."""
+
+    momentum: float = Field(0.99, ge=0, le=1)
+
+
+def soft_likelihood_ratio(logits: Tensor) -> Tensor:
+    """−Σ q·log(q / (1 − q) + 10⁻⁵), with q = min(p, 0.99)."""
+    chances = logits.softmax(1).clamp(max=0.99)
+    return -(chances * (chances / (1 - chances) + 1e-5).log()).sum(1)
+
+
+def smoothed_prior(chances: Tensor) -> Tensor:
+    """The batch's mean prediction, smoothed, and scaled to a mean of 1."""
+    prior = chances.mean(0)
+    prior = prior + 1 / min(chances.shape) / prior.max()
+    return prior / prior.mean()
+
+
+def _unit_range(values: Tensor) -> Tensor:
+    return (values - values.min()) / (values.max() - values.min()).clamp_min(1e-12)
+
+
+class Roid(Trained[RoidSettings]):
+    """Weighted self-training of the normalisation parameters, tied to the source."""
+
+    method = "roid"
+    schema = RoidSettings
+
+    def _build(self, example: Tensor) -> None:
+        self._train(is_norm)
+        classes = self.network.num_classes
+        self._usual = torch.full((classes,), 1 / classes, device=example.device)
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return super()._tensors() | {"usual": self._usual}
+
+    def _learn(self, batch: Tensor) -> Tensor:
+        with torch.enable_grad():
+            logits = follow(self.network, batch)
+        chances = logits.softmax(1)
+        diversity = _unit_range(1 - F.cosine_similarity(chances, self._usual[None]))
+        kept = diversity >= diversity.mean()
+        weights = (3 * diversity * _unit_range(-entropy(logits))).exp()[kept]
+        self._usual.lerp_(chances.mean(0), 0.1)
+        if kept.any():
+            view = augment(batch[kept], self.normalization, self.generator, light=True)
+            with torch.enable_grad():
+                second = follow(self.network, view, remember=False)
+                losses = soft_likelihood_ratio(logits[kept]) + symmetric_cross_entropy(second, logits[kept])
+                self._descend((weights * losses).sum() / len(batch), len(batch))
+        for name, origin in self._origin().items():
+            self.trained[name].lerp_(origin, 1 - self.settings.momentum)
+        return logits * smoothed_prior(chances)

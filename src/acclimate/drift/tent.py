@@ -1,0 +1,23 @@
+"""Tent (Wang et al., ICLR 2021)."""
+
+import torch
+from torch import Tensor
+
+from acclimate.drift.losses import entropy
+from acclimate.drift.training import Trained, TrainingSettings, follow, is_norm
+
+
+class Tent(Trained[TrainingSettings]):
+    """Trains the normalisation parameters to lower the mean entropy of the predictions."""
+
+    method = "tent"
+    schema = TrainingSettings
+
+    def _build(self, example: Tensor) -> None:
+        self._train(is_norm)
+
+    @torch.enable_grad()
+    def _learn(self, batch: Tensor) -> Tensor:
+        logits = follow(self.network, batch)
+        self._descend(entropy(logits).mean(), len(batch))
+        return logits
