@@ -25,6 +25,7 @@ T = TypeVar("T")
 
 # What systems, and a first write that was killed, leave in a folder that is otherwise empty.
 _LITTER = {".ds_store", "thumbs.db", "desktop.ini", "lost+found", ".gitkeep", LOCK, records.NEXT_INDEX}
+_LITTER_PREFIXES = ("._", ".nfs", ".filelock-")
 
 
 class Folder:
@@ -94,11 +95,14 @@ class Folder:
             if self._index() is not None or records.INDEX in names:
                 return
         except Damaged:
-            return  # It is ours, and `rollback` needs the lock to mend it.
+            if records.MANIFESTS in names:
+                return  # It is ours, and `rollback` needs the lock to mend it.
         except OSError as error:
             raise cannot_write(self.path, error) from error
         for name in names:
-            if not (name.lower() in _LITTER or name.startswith("._") or TEMPORARY.fullmatch(name)):
+            if not (
+                name.lower() in _LITTER or name.startswith(_LITTER_PREFIXES) or TEMPORARY.fullmatch(name)
+            ):
                 raise AcclimateError(
                     f"{self.path} is not empty (it holds {name!r}) and Acclimate did not make it. "
                     "Name a new or empty folder."
