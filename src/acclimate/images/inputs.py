@@ -68,7 +68,7 @@ def survey(inputs: Inputs, classes: Classes = ()) -> int:
 
     This reads `inputs` once, so a generator is used up.
     """
-    count = sum(1 for _ in iter_items(inputs))
+    count = sum(1 for _ in iter_items(inputs, classes))
     if count == 0:
         where = ", ".join(map(str, _each(inputs))) or "an empty list of inputs"
         raise AcclimateError(

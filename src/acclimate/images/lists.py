@@ -107,7 +107,7 @@ def read_classes(path: str | os.PathLike[str]) -> list[str]:
     The file holds one name a line, a JSON list, or a JSON object from index to name or from name to index.
     """
     with _open_text(path) as file:
-        text = file.read().strip()
+        text = file.read().replace("\N{NO-BREAK SPACE}", " ").strip()
     is_json = Path(path).suffix.lower() == ".json" or text[:1] + text[-1:] in ("[]", "{}")
     names = _from_json(path, text) if is_json and text else _from_lines(path, text)
     if not names:
