@@ -1,0 +1,61 @@
+"""What a step costs: time in passes, and memory."""
+
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from acclimate.models import weights
+from acclimate.models.network import Network
+
+T = TypeVar("T")
+
+
+def timed(call: Callable[[Tensor], T], batch: Tensor) -> tuple[T, float]:
+    """The result of `call(batch)`, and the seconds until the device had finished it."""
+    start = time.perf_counter()
+    result = call(batch)
+    if batch.is_cuda:
+        torch.cuda.synchronize(batch.device)
+    return result, time.perf_counter() - start
+
+
+def plain_pass(network: Network) -> Callable[[Tensor], Any]:
+    """One pass: the model as a user runs it today, eagerly, in the default memory format, with no gradient."""
+    module = weights.snapshot(network.module, network.fingerprint, network.device, channels_last=False)
+    return torch.no_grad()(lambda batch: module(batch.to(network.dtype)))
+
+
+class PeakMemory(TorchDispatchMode):
+    """Inside, `peak` follows the most bytes that newly made tensors held at once.
+
+    Unlike the process's size, this does not depend on what ran before, nor on the allocator or the device.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.peak = 0
+        self._held = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        known = {each.untyped_storage().data_ptr() for each in _tensors((args, kwargs))}
+        result = func(*args, **(kwargs or {}))
+        for storage in (each.untyped_storage() for each in _tensors(result)):
+            if storage.data_ptr() not in known:
+                known.add(storage.data_ptr())
+                self._add(storage.nbytes())
+                weakref.finalize(storage, self._add, -storage.nbytes())
+        return result
+
+    def _add(self, size: int) -> None:
+        self._held += size
+        self.peak = max(self.peak, self._held)
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]

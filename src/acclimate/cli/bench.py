@@ -1,0 +1,174 @@
+"""`acclimate bench`: measure methods side by side."""
+
+import json
+import platform
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from acclimate import __version__
+from acclimate.cli import options
+from acclimate.cli.console import plain, progress_bar, say, show_json
+from acclimate.errors import AcclimateError
+from acclimate.store import atomic_write
+
+if TYPE_CHECKING:
+    from acclimate.api.model import Model
+    from acclimate.bench.drift import Entry
+    from acclimate.bench.streams import Plan
+
+app = typer.Typer(no_args_is_help=True, help="Measure methods side by side on labelled images.")
+
+_FISHER_IMAGES = 2000  # as in EATA's paper
+_COLUMNS = {
+    "error": "error %",
+    "spread": "±",
+    "rare_error": "rare %",
+    "passes": "passes",
+    "peak_mb": "peak MB",
+}
+
+
+def _many(metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=f"{text} Repeatable.")
+
+
+@app.command()
+def drift(
+    model: options.ModelName,
+    data: Annotated[
+        Path, typer.Argument(help="CIFAR-C or ImageNet-C files, a folder a domain, or clean labelled images.")
+    ],
+    method: Annotated[
+        list[str] | None, _many("NAME[:SETTING=VALUE,...]", "A row of the table. Default: none, norm, auto.")
+    ] = None,
+    stream: Annotated[
+        list[str] | None,
+        _many(
+            "NAME",
+            "continual, gradual, mixed, sorted, skewed, bursts, blanks, laps, return, clean, or clean-sorted, "
+            "-skewed, -bursts, -blanks. Default: continual, sorted, mixed and, with clean images, clean-sorted.",
+        ),
+    ] = None,
+    domain: Annotated[
+        list[str] | None, _many("NAME", "A corruption or domain, in order. Default: all.")
+    ] = None,
+    clean: Annotated[Path | None, typer.Option(help="Clean labelled images, where DATA has none.")] = None,
+    calibrate: Annotated[
+        Path | None, typer.Option(help="Source images for the methods that use them.")
+    ] = None,
+    severity: Annotated[int, typer.Option(min=1, max=5, help="Where the data has five.")] = 5,
+    limit: Annotated[int | None, typer.Option(min=1, help="Most images in each domain.")] = None,
+    laps: Annotated[int, typer.Option(min=1, help="Laps of the stream 'laps'.")] = 10,
+    batch_size: options.BatchSize = 64,
+    seeds: Annotated[int, typer.Option(min=1, help="Runs of each row, from --seed on.")] = 1,
+    out: Annotated[Path, typer.Option(help="Gets drift.json and drift.png.")] = Path("acclimate-bench"),
+    force: options.Force = False,
+    factory: options.FactoryName = None,
+    device: options.Device = "auto",
+    seed: options.Seed = 0,
+    as_json: options.AsJson = False,
+) -> None:
+    """Run methods over drifting streams. Prints error, cost and memory, and saves JSON and a plot."""
+    for path in (out / "drift.json", out / "drift.png"):
+        if path.exists() and not force:
+            raise AcclimateError(f"'{path}' exists. Name another --out, or replace it with --force.")
+
+    from acclimate.api.model import load
+    from acclimate.bench import drift as bench
+    from acclimate.bench import plot
+
+    entries = [_entry(text) for text in dict.fromkeys(method or ["none", "norm", "auto"])]
+    loaded = load(model, device=device, factory=factory)
+    for entry in entries:
+        entry.adapter(loaded, seed)  # Refuses a wrong method or setting before the long part.
+    plan = replace(_plan(loaded, data, domain, clean), severity=severity, limit=limit, laps=laps)
+    usual = ["continual", "sorted", "mixed", *(["clean-sorted"] if plan.clean else [])]
+    lengths = {name: len(plan.frames(name, seed)) for name in stream or usual}
+    if calibrate is not None:
+        loaded = _calibrated(loaded, calibrate, seed)
+    out.mkdir(parents=True, exist_ok=True)
+
+    results: list[dict[str, Any]] = []
+    setup = {"model": loaded.card.name, "layout": plan.data.layout, "domains": list(plan.domains)}
+    setup |= {"severity": severity if plan.data.graded else None, "limit": limit, "batch_size": batch_size}
+    record = {"setup": setup | _machine(loaded), "results": results}
+    with progress_bar("Running", sum(lengths.values()) * len(entries) * seeds) as advance:
+        for name, length in lengths.items():
+            for entry in entries:
+                runs = [
+                    bench.run(loaded, entry, plan.frames(name, each), batch_size, each, advance)
+                    for each in range(seed, seed + seeds)
+                ]
+                results.append(bench.summarize(name, entry, length, runs))
+                # After every row, so that an interrupted benchmark keeps what it has.
+                with atomic_write(out / "drift.json", "w") as file:
+                    json.dump(record, file, indent=1)
+    with atomic_write(out / "drift.png") as picture:
+        plot.draw(results, picture)
+    if as_json:
+        show_json(record)
+    else:
+        _show_table(results)
+    say(f"Saved {out / 'drift.json'} and {out / 'drift.png'}")
+
+
+def _entry(text: str) -> "Entry":
+    from acclimate.bench.drift import Entry
+
+    method, _, settings = text.partition(":")
+    return Entry(text, method, options.parse_settings(settings.split(",") if settings else None))
+
+
+def _plan(model: "Model", path: Path, domains: list[str] | None, clean: Path | None) -> "Plan":
+    from acclimate.bench.domains import labelled, open_data
+    from acclimate.bench.streams import Plan
+
+    data = open_data(path, model)
+    if not data.names:
+        raise AcclimateError(
+            f"'{path}' holds labels.npy and no images. Put a .npy for each corruption there."
+        )
+    for name in domains or ():
+        if name not in data.names:
+            raise AcclimateError(f"'{path}' has no domain {name!r}. Choose from {', '.join(data.names)}.")
+    return Plan(data, domains or data.names, labelled(clean, model, "clean") if clean else data.clean)
+
+
+def _calibrated(model: "Model", images: Path, seed: int) -> "Model":
+    from acclimate.api.calibration import from_files
+    from acclimate.drift.calibration import calibrate
+
+    batches = from_files(images, model.preprocessing, model.classes, model.card.spellings, seed)
+    return replace(model, calibration=calibrate(model.network, batches, fisher_images=_FISHER_IMAGES))
+
+
+def _machine(model: "Model") -> dict[str, Any]:
+    import torch
+
+    return {
+        "device": str(model.network.device),
+        "threads": torch.get_num_threads(),
+        "machine": platform.machine(),
+        "torch": torch.__version__,
+        "acclimate": __version__,
+    }
+
+
+def _show_table(results: Sequence[Mapping[str, Any]]) -> None:
+    shown = [key for key in _COLUMNS if any(result[key] is not None for result in results)]
+    rows = [["stream", "method", *(_COLUMNS[key] for key in shown)]]
+    for result in results:
+        figures = (
+            "" if result[key] is None else f"{result[key]:.{2 if key == 'passes' else 1}f}" for key in shown
+        )
+        rows.append([result["stream"], plain(result["method"]), *figures])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = enumerate(zip(row, widths, strict=True))
+        print(
+            "  ".join(cell.ljust(width) if index < 2 else cell.rjust(width) for index, (cell, width) in cells)
+        )
