@@ -1,0 +1,103 @@
+"""timm's folders and architectures."""
+
+from pathlib import Path
+from typing import Any
+
+import timm
+from safetensors import SafetensorError
+from timm.data import infer_imagenet_subset
+from torch import nn
+
+from acclimate.errors import AcclimateError
+from acclimate.models.names import config_names, imagenet_names
+from acclimate.models.origin import Architecture, HubRevision, Names, Source
+
+
+def read(folder: Path, config: dict[str, Any], hub: HubRevision | None) -> Source:
+    """Load the timm model in `folder`, whose config.json holds `config`."""
+    what = hub.name if hub else str(folder)
+    described = architecture(config)
+    names = stated_names(config, hub)
+    # On timm's own hub page, outputs without names are features or a CLIP projection.
+    if config.get("num_classes") == 0 or (names is None and _is_official(hub)):
+        raise AcclimateError(f"'{what}' is a backbone with no classifier head. Name a model that classifies.")
+    _check_known(described.name)
+    try:
+        module = timm.create_model(f"local-dir:{folder}", pretrained=True)
+    except (RuntimeError, ValueError, TypeError, SafetensorError) as error:
+        raise AcclimateError(
+            f"timm can't load '{what}': {' '.join(str(error).split())[:300]} "
+            "Check that its weights are whole, and belong to its config.json."
+        ) from error
+    return Source(module, described, names, preprocessing(config), hub)
+
+
+def architecture(config: dict[str, Any]) -> Architecture:
+    """The arguments that build the network of a timm config again."""
+    stated = _stated(config)
+    shape = {key: stated[key] for key in ("input_size", "fixed_input_size") if key in stated}
+    arguments = {"num_classes": config["num_classes"]} if "num_classes" in config else {}
+    arguments |= config.get("model_args") or {}
+    name = config["architecture"].partition(".")[0]
+    return Architecture(library="timm", name=name, config={"shape": shape, "arguments": arguments})
+
+
+def bare(name: str, size: tuple[int, int] | None) -> Architecture:
+    """The architecture called `name`, for images of `size` (height, width) where that changes it."""
+    shape = {"input_size": [3, *size]} if size else {}
+    return Architecture(library="timm", name=name, config={"shape": shape, "arguments": {}})
+
+
+def build(described: Architecture) -> nn.Module:
+    """The network, with random weights."""
+    _check_known(described.name)
+    shape, arguments = described.config["shape"], described.config["arguments"]
+    return timm.create_model(described.name, pretrained=False, pretrained_cfg_overlay=shape, **arguments)
+
+
+def hub_name(name: str) -> str | None:
+    """The hub repository of a name in timm's own list, such as resnet18.tv_in1k."""
+    if not timm.is_model(name):
+        return None
+    listed = timm.get_pretrained_cfg(name) if "." not in name else None
+    return listed.hf_hub_id if listed else f"timm/{name}"
+
+
+def preprocessing(config: dict[str, Any]) -> dict[str, Any]:
+    """What a timm config states about its input, under the names of `Preprocessing`."""
+    stated = _stated(config)
+    found = {
+        "size": tuple(stated["input_size"][1:]) if stated.get("input_size") else None,
+        "mean": stated.get("mean"),
+        "std": stated.get("std"),
+        # Where the config is silent on these, timm's own evaluation uses the same values.
+        "interpolation": stated.get("interpolation") or "bicubic",
+        "crop_fraction": stated.get("crop_pct") or 0.875,
+        "fit": stated["crop_mode"] if stated.get("crop_mode") in ("squash", "border") else "crop",
+    }
+    return {key: value for key, value in found.items() if value is not None}
+
+
+def _stated(config: dict[str, Any]) -> dict[str, Any]:
+    return config.get("pretrained_cfg", config)  # Old configs are flat.
+
+
+def stated_names(config: dict[str, Any], hub: HubRevision | None = None) -> Names | None:
+    """The class names that a timm config lists, or those of the ImageNet set that it was trained on."""
+    stated = _stated(config)
+    if labels := config.get("label_names") or stated.get("label_names") or config.get("labels"):
+        return config_names(labels)
+    subset = infer_imagenet_subset(config)
+    tagged = subset == "imagenet-1k" and "in1k" in (stated.get("tag") or "")
+    return imagenet_names(subset) if subset and (tagged or _is_official(hub)) else None
+
+
+def _is_official(hub: HubRevision | None) -> bool:
+    return hub is not None and hub.name.startswith("timm/")
+
+
+def _check_known(name: str) -> None:
+    if not timm.is_model(name):
+        raise AcclimateError(
+            f"timm {timm.__version__} has no architecture '{name}'. Check the name, or upgrade timm."
+        )

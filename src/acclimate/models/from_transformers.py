@@ -1,0 +1,163 @@
+"""transformers' image classifiers. Only code that ships with transformers is ever run."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from safetensors import SafetensorError
+from torch import Tensor, nn
+
+from acclimate.errors import AcclimateError
+from acclimate.extras import require
+from acclimate.models import from_timm
+from acclimate.models.checkpoint import refuse_misfit
+from acclimate.models.names import config_names
+from acclimate.models.origin import Architecture, HubRevision, Source
+
+# Through these, a config can ask for code from the hub.
+_REMOTE_CODE = ("auto_map", "quantization_config", "attn_implementation", "experts_implementation")
+
+
+def architecture(config: dict[str, Any], what: str) -> Architecture:
+    """The architecture in a transformers config, which must be that of a single-label classifier."""
+    kinds = config.get("architectures") or []
+    if kinds and not any("ForImageClassification" in kind for kind in kinds):
+        raise AcclimateError(
+            f"'{what}' is a {kinds[0]}, which has no image classifier head. "
+            "Name a model that was saved as a ...ForImageClassification."
+        )
+    problem = config.get("problem_type")
+    single_logit = problem == "multi_label_classification" and len(config.get("id2label") or ()) == 1
+    if problem not in (None, "single_label_classification") and not single_logit:
+        raise AcclimateError(f"'{what}' was trained for {problem}. Name a model that picks one class.")
+    return Architecture(library="transformers", name=config["model_type"], config=config)
+
+
+def read(folder: Path, config: dict[str, Any], hub: HubRevision | None) -> Source:
+    """Load the transformers model in `folder`, whose config.json holds `config`."""
+    what = hub.name if hub else str(folder)
+    described = architecture(config, what)
+    module: Any = load(described, folder, what=what)
+    return Source(module, described, config_names(module.config.id2label), preprocessing(folder, config), hub)
+
+
+def load(described: Architecture, weights: Path | Mapping[str, Tensor], *, what: str) -> nn.Module:
+    """Build the network and load a folder's weights, or the given ones, strictly."""
+    # from_pretrained, unlike load_state_dict, follows the renaming of layers between releases.
+    with _quiet() as transformers:
+        config = _config(transformers, described, what)
+        kind = transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING[type(config)]
+        if isinstance(kind, tuple):  # DeiT and LeViT come with and without a distillation head.
+            kind = next((each for each in kind if each.__name__ in (config.architectures or ())), kind[0])
+        try:
+            module, report = kind.from_pretrained(
+                weights if isinstance(weights, Path) else None,
+                state_dict=None if isinstance(weights, Path) else dict(weights),
+                config=config,
+                dtype=torch.float32,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,
+            )
+        except (OSError, RuntimeError, SafetensorError) as error:
+            raise AcclimateError(
+                f"transformers can't load '{what}': {str(error).splitlines()[0]} Check its weights file."
+            ) from error
+    problems = {
+        "missing": report["missing_keys"],
+        "unexpected": report["unexpected_keys"],
+        "of another shape": [key for key, *_ in report["mismatched_keys"]],
+    }
+    refuse_misfit(problems, what=f"'{what}'")
+    return module
+
+
+def with_outputs(described: Architecture, count: int) -> Architecture:
+    """The same architecture with a head of `count` outputs."""
+    stale = ("id2label", "label2id", "label_names", "num_classes")
+    config = {key: value for key, value in described.config.items() if key not in stale}
+    return described.model_copy(update={"config": config | {"num_labels": count}})
+
+
+def preprocessing(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
+    """What the model's image processor does, under the names of `Preprocessing`."""
+    if "pretrained_cfg" in config:  # A timm network that transformers wraps.
+        return from_timm.preprocessing(config)
+    if not (folder / "preprocessor_config.json").is_file():
+        return {}
+    with _quiet() as transformers:
+        try:
+            processor = transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
+        except (OSError, ValueError):
+            return {}  # It needs remote code or is unreadable, so the user is asked for the values.
+    stated = json.loads(processor.to_json_string())
+    if stated.get("do_flip_channel_order"):
+        raise AcclimateError(
+            f"The model in '{folder}' takes BGR images. Wrap it in a module that flips the channels, "
+            "and give `acclimate init` that module:factory."
+        )
+    # Processors rescale and normalise in several ways, all affine, so black and white tell the whole map.
+    probes = [Image.new("RGB", (64, 64), colour) for colour in ("black", "white")]
+    pixels = processor(images=probes, return_tensors="pt")["pixel_values"].double()
+    height, width = pixels.shape[-2:]
+    black, white = pixels[:, :, height // 2, width // 2]
+    std = 1 / (white - black)
+    return {
+        "size": (height, width),
+        "mean": (-black * std).round(decimals=6).tolist(),
+        "std": std.round(decimals=6).tolist(),
+        "interpolation": Image.Resampling(stated.get("resample", 2)).name.lower(),
+        **_geometry(stated, height),
+    }
+
+
+def _geometry(stated: dict[str, Any], height: int) -> dict[str, Any]:
+    size = stated.get("size") or {}
+    if "shortest_edge" not in size:
+        return {"fit": "squash", "crop_fraction": height / size.get("height", height)}
+    if "crop_pct" not in stated:
+        return {"fit": "crop", "crop_fraction": height / size["shortest_edge"]}
+    if height >= 384:  # ConvNeXt's processor, which ResNets use too, stops cropping at this size.
+        return {"fit": "squash", "crop_fraction": 1.0}
+    return {"fit": "crop", "crop_fraction": stated["crop_pct"]}
+
+
+def _config(transformers: Any, described: Architecture, what: str) -> Any:
+    kinds = transformers.CONFIG_MAPPING
+    if described.name not in kinds or (
+        kinds[described.name] not in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
+    ):
+        raise AcclimateError(
+            f"'{what}' is of the type '{described.name}', for which transformers has no image classifier, "
+            "and remote code is never run. Give `acclimate init` a module:factory that builds it."
+        )
+    return kinds[described.name].from_dict(_without_remote_code(described.config))
+
+
+def _without_remote_code(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_remote_code(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if not key.startswith("_") and key not in _REMOTE_CODE
+    }
+
+
+@contextmanager
+def _quiet() -> Iterator[Any]:
+    """transformers, without the progress bars and load reports that our own messages replace."""
+    require("transformers", extra="transformers", purpose="A transformers model")
+    import transformers
+    from transformers.utils import logging
+
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield transformers
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()
