@@ -1,0 +1,179 @@
+"""A classifier together with its class names and preprocessing."""
+
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import ValidationError
+from torch import Tensor
+
+from acclimate.api.cards import ModelCard, explain
+from acclimate.api.rows import Row, make_rows
+from acclimate.api.stream import Stream
+from acclimate.errors import AcclimateError
+from acclimate.images.batches import Batch, iter_batches
+from acclimate.images.inputs import Inputs, iter_items
+from acclimate.images.preprocess import Preprocessing
+from acclimate.models import sources
+from acclimate.models.factory import Factory
+from acclimate.models.names import numbered_names
+from acclimate.models.network import Network, resolve_device
+from acclimate.models.origin import Names, Source
+from acclimate.models.weights import fingerprint
+from acclimate.store import Folder
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Model:
+    """What `load` returns. It never changes: adapting happens in its streams, which share its weights."""
+
+    card: ModelCard
+    network: Network
+    calibration: dict[str, Tensor] | None = None
+    folder: Path | None = None
+
+    def __repr__(self) -> str:
+        return f"<Model {self.card.name!r}, {len(self.classes)} classes>"
+
+    @property
+    def classes(self) -> list[str]:
+        """The class names, in the order of the logits."""
+        return list(self.card.classes)
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        return self.card.preprocessing
+
+    def predict(self, inputs: Inputs, *, batch_size: int = 64) -> list[Row]:
+        """One row for each image of `inputs`: files, folders, CSV lists, PIL images or arrays."""
+        return [row for rows in self.iter_predict(inputs, batch_size=batch_size) for row in rows]
+
+    def iter_predict(self, inputs: Inputs, *, batch_size: int = 64) -> Iterator[list[Row]]:
+        """As `predict`, a batch at a time, in memory that doesn't grow."""
+        for batch in self.batches(inputs, batch_size):
+            yield self.answer(batch, self.network.logits)
+
+    def stream(
+        self,
+        state_dir: str | os.PathLike[str] | None = None,
+        method: str | None = None,
+        *,
+        seed: int = 0,
+        save_every: float = 60,
+        read_only: bool = False,
+        **settings: Any,
+    ) -> Stream:
+        """Start a stream that adapts, or resume the one in `state_dir`. Use it in a `with` block.
+
+        `method` defaults to the state's own, or to "auto". The state is saved every `save_every` seconds
+        and on closing. A `read_only` stream takes no lock and saves nothing.
+        """
+        return Stream.open(
+            self, state_dir, method, settings, seed=seed, save_every=save_every, read_only=read_only
+        )
+
+    def batches(self, inputs: Inputs, batch_size: int) -> Iterator[Batch]:
+        """Decode and preprocess `inputs`, with labels where their folders or lists name a class."""
+        return iter_batches(iter_items(inputs, self.card.spellings), self.preprocessing, batch_size)
+
+    def answer(
+        self, batch: Batch, logits_of: Callable[[Tensor], Tensor], *, compare: bool = False
+    ) -> list[Row]:
+        """The rows of `batch`. With `compare`, its labelled images also go through the frozen model."""
+        logits = logits_of(batch.tensor) if len(batch.tensor) else torch.empty(0, len(self.card.classes))
+        readable = [item for item, error in zip(batch.items, batch.errors, strict=True) if error is None]
+        labelled = [position for position, item in enumerate(readable) if item.label is not None]
+        frozen = (
+            self.network.logits(batch.tensor[labelled]).argmax(1).tolist() if compare and labelled else []
+        )
+        return make_rows(batch, logits, self.card.classes, frozen)
+
+
+def load(
+    model: str | os.PathLike[str], *, device: str | torch.device | None = "auto", factory: str | None = None
+) -> Model:
+    """Open a folder that Acclimate wrote, or a timm or transformers classifier by hub name or folder.
+
+    `factory` names the code of a folder that was made from a `module:function` on another machine.
+    """
+    name, device = os.fspath(model), resolve_device(device)
+    folder = Folder(name)
+    if not folder.exists():
+        return assemble(name, sources.open_pretrained(name), device=device)
+    version = folder.current()
+    card = ModelCard.read(folder, version)
+    network = Network(open_stored(folder, version, factory).module, head=card.head, device=device)
+    _trace(network, card.preprocessing)
+    calibration = folder.tensors("calibration", version) if folder.has("calibration", version) else None
+    return Model(card, network, calibration, folder=folder.path.absolute())
+
+
+def open_stored(folder: Folder, version: int, factory: str | None) -> Source:
+    """The network of a model folder, and what its card states."""
+    card = ModelCard.read(folder, version)
+    if card.hub:
+        module = sources.open_pretrained(f"hf-hub:{card.hub.name}@{card.hub.revision}").module
+        if fingerprint(module) != card.fingerprint:
+            raise AcclimateError(
+                f"The weights of '{card.hub.name}' have changed since '{folder.path}' was made. Remove that "
+                "model from the Hugging Face cache to fetch it again, or run `acclimate init` anew."
+            )
+    elif card.architecture.library == "factory":
+        code = (
+            Factory.parse(factory) if factory else Factory.approved(card.architecture.name, card.fingerprint)
+        )
+        module = sources.open_factory(code, folder.tensors("weights", version)).module
+    else:
+        module = sources.rebuild(card.architecture, folder.tensors("weights", version))
+    names = Names(card.classes, card.aliases)
+    return Source(module, card.architecture, names, card.preprocessing.model_dump(), card.hub)
+
+
+def assemble(name: str, source: Source, *, device: torch.device, head: str | None = None) -> Model:
+    """Check that a network, its class names and its preprocessing belong together, by running it."""
+    if missing := [f"--{key}" for key in ("size", "mean", "std") if key not in source.preprocessing]:
+        raise AcclimateError(
+            f"Nothing says how images are prepared for '{name}', and a guess could give wrong answers. "
+            f"Give `acclimate init` the {', '.join(missing)} that it was trained with."
+        )
+    try:
+        preprocessing = Preprocessing(**source.preprocessing)
+    except ValidationError as error:
+        raise AcclimateError(f"The preprocessing of '{name}' is not valid: {explain(error)}.") from error
+    network = Network(source.module, head=head, device=device)
+    _trace(network, preprocessing)
+    names = source.names or numbered_names(network.num_classes)
+    if len(names.classes) != network.num_classes:
+        raise AcclimateError(
+            f"'{name}' has {network.num_classes} classes, but {len(names.classes)} class names were given. "
+            "Give `acclimate init` a --classes file with one name for each output, in the order of training "
+            "(for a single logit: the negative class, then the positive)."
+        )
+    local = Path(name.removeprefix("local-dir:"))
+    card = ModelCard(
+        name=local.resolve().name if local.is_dir() else name,
+        architecture=source.architecture,
+        hub=source.hub,
+        fingerprint=network.fingerprint,
+        head=network.head_name,
+        classes=names.classes,
+        aliases=names.aliases,
+        preprocessing=preprocessing,
+    )
+    return Model(card, network, folder=local.absolute() if local.is_dir() else None)
+
+
+def _trace(network: Network, preprocessing: Preprocessing) -> None:
+    shape = (preprocessing.channels, *preprocessing.size)
+    try:
+        network.trace(torch.randn(1, *shape, generator=torch.Generator().manual_seed(0)))
+    except AcclimateError:
+        raise
+    except (RuntimeError, AssertionError, ValueError, TypeError) as error:
+        raise AcclimateError(
+            f"The model can't take images of {'×'.join(map(str, shape))} (channels, height, width): "
+            f"{error}. Give `acclimate init` the right --size, and one --mean and --std for each channel."
+        ) from error

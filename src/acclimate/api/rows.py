@@ -1,0 +1,66 @@
+"""One result for each input."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from acclimate.images.batches import Batch
+
+FIELDS = ("path", "label", "confidence", "unknown", "unknown_score", "error")
+
+_NOT_FINITE = "The model's output was NaN or infinite. Check the model's weights and normalisation."
+
+
+@dataclass(frozen=True)
+class Row:
+    """The answer for one input, or in `error` the reason that there is none.
+
+    The last three fields only score a run, and are not written with the rows: the class that the input's
+    folder or list gave it, a list's label that names no class, and the frozen model's answer.
+    """
+
+    path: str
+    label: str | None = None
+    confidence: float | None = None
+    unknown: bool = False
+    unknown_score: float | None = None
+    error: str | None = None
+    truth: str | None = field(default=None, repr=False, compare=False)
+    unmatched_label: str | None = field(default=None, repr=False, compare=False)
+    frozen_label: str | None = field(default=None, repr=False, compare=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields that are written, in order."""
+        return {name: getattr(self, name) for name in FIELDS}
+
+
+def make_rows(
+    batch: "Batch", logits: "Tensor", classes: Sequence[str], frozen: Sequence[int] = ()
+) -> list[Row]:
+    """Join a batch's items to the (N, C) logits of its N readable ones.
+
+    `frozen` holds the frozen model's class index for each readable item that has a label.
+    """
+    confidence, index = logits.float().softmax(1).max(1)
+    answers = zip(logits.isfinite().all(1).tolist(), index.tolist(), confidence.tolist(), strict=True)
+    frozen_labels = (classes[each] for each in frozen)
+    rows = []
+    for item, error in zip(batch.items, batch.errors, strict=True):
+        if error is not None:
+            rows.append(Row(item.name, error=error))
+            continue
+        finite, best, probability = next(answers)
+        frozen_label = next(frozen_labels, None) if item.label is not None else None
+        row = Row(
+            item.name,
+            classes[best],
+            round(probability, 6),
+            truth=item.label,
+            unmatched_label=item.unmatched_label,
+            frozen_label=frozen_label,
+        )
+        rows.append(row if finite else Row(item.name, error=_NOT_FINITE))
+    return rows
