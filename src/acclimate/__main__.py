@@ -1,0 +1,5 @@
+"""`python -m acclimate` is the `acclimate` command."""
+
+from acclimate.cli import main
+
+main()

@@ -1,0 +1,36 @@
+"""The `acclimate` command. Each command imports torch only when it runs, so that help is quick."""
+
+from typing import Annotated
+
+import typer
+
+from acclimate import __version__
+from acclimate.cli import demo, folders, init, run
+from acclimate.cli.console import Commands
+
+app = typer.Typer(cls=Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(demo.demo)
+app.command(cls=init.NumberLists)(init.init)
+app.command()(run.predict)
+app.command()(run.adapt)
+app.command()(folders.info)
+app.command()(folders.rollback)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"acclimate {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Keep a deployed vision model accurate while its images drift."""
+
+
+def main() -> None:
+    app(prog_name="acclimate")

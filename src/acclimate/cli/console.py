@@ -1,0 +1,113 @@
+"""What every command shares: messages, tables, progress bars, interruption and the exit status."""
+
+import json
+import os
+import re
+import signal
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import typer
+from typer.core import TyperGroup
+
+from acclimate.errors import AcclimateError
+
+SOME_FAILED = 1
+REFUSED = 2
+_SIGNALLED = 128  # A shell reports a signal as this plus the signal's number.
+_CLOSED_PIPE = _SIGNALLED + 13
+
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+class Commands(TyperGroup):
+    """Turns a user's mistake, in any command or sub-command, into one line and exit status 2."""
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            try:
+                return super().invoke(ctx)
+            finally:
+                sys.stdout.flush()
+        except BrokenPipeError:
+            # Python flushes again on its way out, and would complain.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            raise typer.Exit(_CLOSED_PIPE) from None
+        except (AcclimateError, OSError) as error:
+            say(f"Error: {error}")
+            raise typer.Exit(REFUSED) from None
+
+
+def plain(text: object) -> str:
+    """`text` with control characters spelt out, so that no file or class name can drive the terminal."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def say(message: str) -> None:
+    """One line on standard error."""
+    print(plain(message), file=sys.stderr)
+
+
+def show_json(content: object) -> None:
+    print(json.dumps(content, indent=2))
+
+
+def show_facts(facts: Iterable[tuple[str, object]], *, stderr: bool = False) -> None:
+    """Names and values in two columns. Long values are not wrapped, so that paths can be copied."""
+    facts = list(facts)
+    width = max(len(name) for name, _ in facts)
+    for name, value in facts:
+        typer.echo(f"{typer.style(plain(name).ljust(width), bold=True)}  {plain(value)}", err=stderr)
+
+
+@contextmanager
+def progress_bar(title: str, total: int | None, *, hidden: bool = False) -> Iterator[Callable[[int], None]]:
+    """Yield a function that moves a bar on standard error on by so many steps."""
+    from rich import progress
+    from rich.console import Console
+
+    bar = progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(elapsed_when_finished=True),
+        console=Console(stderr=True),
+        redirect_stdout=False,
+        refresh_per_second=4,
+        disable=hidden,
+    )
+    task = bar.add_task(title, total=total)
+
+    def advance(steps: int) -> None:
+        # Starting late keeps an empty bar out of the way of a refusal.
+        bar.start()
+        bar.advance(task, steps)
+
+    try:
+        yield advance
+    finally:
+        if bar.live.is_started:
+            bar.stop()
+
+
+class Interruption:
+    """Holds back Ctrl-C and SIGTERM, so that a loop can stop between batches. A second stops it now."""
+
+    def __init__(self) -> None:
+        self.exit_status = 0
+        self._handlers = ExitStack()
+
+    def __enter__(self) -> "Interruption":
+        for number in (signal.SIGINT, signal.SIGTERM):
+            self._handlers.callback(signal.signal, number, signal.signal(number, self._note))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._handlers.close()
+
+    def _note(self, number: int, _: object) -> None:
+        if self.exit_status:
+            raise KeyboardInterrupt
+        self.exit_status = _SIGNALLED + number

@@ -1,0 +1,41 @@
+"""`acclimate demo`."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from acclimate.cli import options
+from acclimate.cli.console import plain, say, show_facts, show_json
+from acclimate.extras import require
+
+
+def demo(
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the results.")] = Path(
+        "acclimate-demo"
+    ),
+    as_json: options.AsJson = False,
+    device: options.Device = "auto",
+    seed: options.Seed = 0,
+) -> None:
+    """Train a small network on digits, let the images drift, and adapt. Needs no network."""
+    require("sklearn", extra="demo", purpose="The demo")
+    from acclimate.demo import run
+    from acclimate.report.facts import run_facts
+
+    summary, by_condition = run(out, seed=seed, device=device, say=say)
+    if as_json:
+        show_json(summary.to_dict())
+        return
+    print(f"\n{'Images':<18}{'Frozen':>8}{'Adapted':>9}")
+    for name, tally in by_condition.items():
+        print(f"{name:<18}{tally.frozen_accuracy:>8.1%}{tally.accuracy:>9.1%}")
+    print()
+    show_facts([*run_facts(summary), ("Report", out / "report.html")])
+    names = ("model", "stream.csv", "state", "rows.csv", "images/clear-again/0000.png")
+    model, stream, state, rows, image = (shlex.quote(plain(out / name)) for name in names)
+    print("\nNow try:")
+    print(f"  acclimate adapt {model} {stream} --state {state} --out {rows}")
+    print(f"  acclimate info {state}")
+    print(f"  acclimate predict {model} {image} --state {state}")

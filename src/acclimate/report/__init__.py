@@ -1,0 +1,11 @@
+"""Results as people read them: lines of facts for the terminal, and one self-contained page."""
+
+from pathlib import Path
+
+SIGNATURE = '<meta name="generator" content="Acclimate">'
+
+
+def is_report(path: Path) -> bool:
+    """Whether the file is a page that Acclimate wrote."""
+    with path.open("rb") as file:
+        return SIGNATURE.encode() in file.read(512)

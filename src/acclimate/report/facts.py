@@ -1,0 +1,91 @@
+"""The wording of summaries, as (name, value) lines."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from acclimate.api.summary import Summary
+from acclimate.images.preprocess import Preprocessing
+
+Facts = list[tuple[str, str]]
+
+_SHOWN = 8
+
+
+def run_facts(summary: Summary) -> Facts:
+    """What `predict` or `adapt` did."""
+    totals = summary.to_dict()
+    facts = [("Model", summary.model)]
+    if totals["method"]:
+        facts.append(("Method", f"{totals['method']}, {totals['stream_images']:,} images into its stream"))
+    facts.append(("Images", f"{totals['images']:,}, of which {totals['failed']:,} failed"))
+    facts += _listed("Failed", [f"{row.path}: {row.error}" for row in summary.failures[:3]])
+    if totals["accuracy"] is not None:
+        accuracy, frozen = totals["accuracy"], totals["frozen_accuracy"]
+        score = f"{accuracy:.1%}"
+        if frozen is not None:
+            score = f"frozen {frozen:.1%}, adapted {score} ({100 * (accuracy - frozen):+.1f} points)"
+        facts.append(("Accuracy", f"{score} on {totals['labelled']:,} labelled images"))
+    if summary.unmatched:
+        unmatched = f"{summary.unmatched:,} labels name no class, such as '{summary.unmatched_example}'"
+        facts.append(("Not scored", unmatched))
+    if totals["mean_confidence"] is not None:
+        facts.append(("Confidence", f"{totals['mean_confidence']:.1%} on average"))
+    return facts + _adapter_facts(totals)
+
+
+def folder_facts(content: Mapping[str, Any]) -> Facts:
+    """What `api.folders.describe` found."""
+    facts = _stream_facts(content) if content["kind"] == "stream" else _model_facts(content)
+    versions = [
+        ("*" if each["number"] == content["version"] else " ") + " {number}  {created}  {note}".format(**each)
+        for each in content["versions"]
+    ]
+    current = ("Version", str(content["version"]))
+    return [("Kind", content["kind"]), *facts, current, *_listed("History", versions)]
+
+
+def pairs(values: Mapping[str, Any]) -> str:
+    """A method's settings or status on one line."""
+    shown = {name: f"{value:.4g}" if isinstance(value, float) else value for name, value in values.items()}
+    return ", ".join(f"{name}={value}" for name, value in shown.items())
+
+
+def _model_facts(content: Mapping[str, Any]) -> Facts:
+    hub, classes, built = content["hub"], content["classes"], content["architecture"]
+    preprocessing = Preprocessing(**content["preprocessing"])
+    height, width = preprocessing.size
+    more = ", ..." if len(classes) > _SHOWN else ""
+    return [
+        ("Model", content["name"]),
+        ("Network", f"{built['name']} ({built['library']})"),
+        ("Weights", f"{hub['name']} at {hub['revision'][:12]}, on the hub" if hub else "in the folder"),
+        ("Fingerprint", content["fingerprint"][:16]),
+        ("Head", content["head"] or "no final linear layer was found"),
+        ("Classes", f"{len(classes):,}: {', '.join(classes[:_SHOWN])}{more}"),
+        ("Input", f"{width}×{height}, mean {list(preprocessing.mean)}, std {list(preprocessing.std)}"),
+        ("16:9 frames", f"{preprocessing.describe(1920, 1080)} (init --fit {preprocessing.fit})"),
+        ("Calibrated", "yes" if content["calibrated"] else "no"),
+    ]
+
+
+def _stream_facts(content: Mapping[str, Any]) -> Facts:
+    model = content["model"]
+    return [
+        ("Model", f"{model['name']}, fingerprint {model['fingerprint'][:16]}"),
+        ("Method", content["method"]),
+        ("Settings", pairs(content["settings"]) or "none"),
+        ("Images", f"{content['images']:,}"),
+        *_adapter_facts(content),
+    ]
+
+
+def _adapter_facts(content: Mapping[str, Any]) -> Facts:
+    events = [f"image {each['image']:,}: {each['kind']}, {each['detail']}" for each in content["events"]]
+    if len(events) > _SHOWN:
+        events = [f"{len(events) - _SHOWN} earlier ones are in --json", *events[-_SHOWN:]]
+    status = [("Status", pairs(content["status"]))] if content["status"] else []
+    return status + _listed("Events", events)
+
+
+def _listed(name: str, lines: Sequence[str]) -> Facts:
+    return [("" if position else name, line) for position, line in enumerate(lines)]
