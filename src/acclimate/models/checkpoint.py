@@ -22,7 +22,7 @@ def read_checkpoint(path: Path) -> dict[str, Tensor]:
         raise AcclimateError(f"The weights file '{path}' does not exist. Check the path.")
     try:
         if path.suffix.lower() == ".safetensors":
-            content = load_file(path)
+            content: object = load_file(path)
         else:
             with torch.serialization.safe_globals([argparse.Namespace]), warnings.catch_warnings():
                 warnings.simplefilter("ignore")

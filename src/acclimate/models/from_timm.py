@@ -13,15 +13,18 @@ from acclimate.models.names import config_names, imagenet_names
 from acclimate.models.origin import Architecture, HubRevision, Names, Source
 
 
+def check(config: dict[str, Any], hub: HubRevision | None, what: str) -> None:
+    """Refuse a config that isn't a classifier's, or whose architecture this timm lacks."""
+    # On timm's own hub page, outputs without names are features or a CLIP projection.
+    if config.get("num_classes") == 0 or (_is_official(hub) and stated_names(config, hub) is None):
+        raise AcclimateError(f"'{what}' is a backbone with no classifier head. Name a model that classifies.")
+    _check_known(architecture(config).name)
+
+
 def read(folder: Path, config: dict[str, Any], hub: HubRevision | None) -> Source:
     """Load the timm model in `folder`, whose config.json holds `config`."""
     what = hub.name if hub else str(folder)
     described = architecture(config)
-    names = stated_names(config, hub)
-    # On timm's own hub page, outputs without names are features or a CLIP projection.
-    if config.get("num_classes") == 0 or (names is None and _is_official(hub)):
-        raise AcclimateError(f"'{what}' is a backbone with no classifier head. Name a model that classifies.")
-    _check_known(described.name)
     try:
         module = timm.create_model(f"local-dir:{folder}", pretrained=True)
     except (RuntimeError, ValueError, TypeError, SafetensorError) as error:
@@ -29,7 +32,7 @@ def read(folder: Path, config: dict[str, Any], hub: HubRevision | None) -> Sourc
             f"timm can't load '{what}': {' '.join(str(error).split())[:300]} "
             "Check that its weights are whole, and belong to its config.json."
         ) from error
-    return Source(module, described, names, preprocessing(config), hub)
+    return Source(module, described, stated_names(config, hub), preprocessing(config), hub)
 
 
 def architecture(config: dict[str, Any]) -> Architecture:

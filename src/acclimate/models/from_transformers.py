@@ -37,6 +37,13 @@ def architecture(config: dict[str, Any], what: str) -> Architecture:
     return Architecture(library="transformers", name=config["model_type"], config=config)
 
 
+def check(config: dict[str, Any], what: str) -> None:
+    """Refuse a config that transformers' own code can't build a classifier from."""
+    described = architecture(config, what)
+    with _quiet() as transformers:
+        _config(transformers, described, what)
+
+
 def read(folder: Path, config: dict[str, Any], hub: HubRevision | None) -> Source:
     """Load the transformers model in `folder`, whose config.json holds `config`."""
     what = hub.name if hub else str(folder)

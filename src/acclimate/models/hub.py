@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
-from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError
+from huggingface_hub.errors import EntryNotFoundError
 
 from acclimate.errors import AcclimateError
 from acclimate.models.origin import HubRevision
@@ -34,9 +34,9 @@ def fetch(name: str, revision: str | None, *files: str) -> Path:
             except EntryNotFoundError:
                 continue
         return Path(hf_hub_download(name, files[-1], revision=revision))
-    except (EntryNotFoundError, HfHubHTTPError, HFValidationError) as error:
+    except Exception as error:  # The hub client lets its HTTP library's errors through, and changes library.
         raise AcclimateError(
             f"'{name}' is not a folder, and its {files[0]} is neither in the cache nor to be had from the "
-            "Hugging Face hub. Check the name and the network, and set HF_TOKEN if the model is private. "
-            "For a machine with no network, make a folder elsewhere with `acclimate init --store-weights`."
+            f"Hugging Face hub ({type(error).__name__}). Check the name and the network, and set HF_TOKEN if "
+            "it is private. With no network, make a folder elsewhere with `acclimate init --store-weights`."
         ) from error

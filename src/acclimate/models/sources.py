@@ -32,11 +32,13 @@ def open_pretrained(name: str) -> Source:
     """Load a timm or transformers model by hub name or folder. Its config says which it is."""
     folder, revision = _locate(name)
     config = _read_config(folder)
+    # Refusals come before the large download.
     if "model_type" not in config:
+        from_timm.check(config, revision, name)
         if revision:
             hub.fetch_weights(revision)
         return from_timm.read(folder, config, revision)
-    from_transformers.architecture(config, name)  # A refusal should come before a large download.
+    from_transformers.check(config, name)
     if revision:
         if "pretrained_cfg" not in config:
             hub.fetch(revision.name, revision.revision, "preprocessor_config.json")
