@@ -80,7 +80,7 @@ def _calibrate_on_files(
     from acclimate.models import from_timm  # Only a timm model gets here; others needn't import timm.
 
     mean, std = normalization
-    preprocessing = Preprocessing(**from_timm.preprocessing(stated) | {"mean": mean, "std": std})
+    preprocessing = Preprocessing.model_validate(from_timm.preprocessing(stated) | {"mean": mean, "std": std})
     network.trace(torch.ones(1, preprocessing.channels, *preprocessing.size))
     # A model that was given a new head keeps the config, and so the class names, of the old one.
     names = from_timm.stated_names(stated)

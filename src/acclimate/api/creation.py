@@ -65,7 +65,7 @@ def init(
             f"Nothing names the classes of '{weights or name}', and their order is never guessed. "
             "Give --classes, a file with one name a line, in the order of training."
         )
-    given = {"size": shape, "mean": mean, "std": std}
+    given: dict[str, Any] = {"size": shape, "mean": mean, "std": std}
     given |= {"fit": fit, "crop_fraction": crop_fraction, "interpolation": interpolation}
     opened = replace(
         opened,
@@ -120,7 +120,7 @@ def _names(classes: _Path | Sequence[str]) -> Names:
 
 def _preprocessing(source: Source, given: dict[str, Any]) -> dict[str, Any]:
     # With nothing stated, the whole frame is kept: a crop would hide whatever happens at its edges.
-    settings = source.preprocessing or {"fit": "squash"}
+    settings = source.preprocessing or {"fit": "squash" if given["crop_fraction"] is None else "crop"}
     if given["fit"] in ("squash", "border"):
         settings = settings | {"crop_fraction": 1.0}
     settings = settings | {key: value for key, value in given.items() if value is not None}

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 class Stream:
     """Predicts and adapts, in order of arrival. `Model.stream` makes one.
 
-    The saved state never holds half a step, nor an image whose row the caller didn't get.
+    A batch is saved only after `iter_adapt` has handed over its rows and the caller has dealt with them.
     """
 
     def __init__(
@@ -43,7 +43,6 @@ class Stream:
         self._save_every = save_every
         self._saved_at = time.monotonic()
         self._saved_images = adapter.images
-        self._stepping = False
         self._delivering = False
         self._closed = False
 
@@ -83,9 +82,12 @@ class Stream:
         for batch in self.model.batches(inputs, batch_size):
             if self._closed:
                 raise AcclimateError("This stream is closed. Open it again with model.stream(...).")
-            self._stepping = True
-            rows = self.model.answer(batch, self.adapter.step, compare=compare)
-            self._stepping, self._delivering = False, True
+            seen = self.adapter.images
+            try:
+                rows = self.model.answer(batch, self.adapter.step, compare=compare)
+            finally:
+                # An adapter undoes a step that fails, and then there is nothing to deliver.
+                self._delivering = self.adapter.images != seen
             yield rows
             self._delivering = False
             if time.monotonic() - self._saved_at >= self._save_every:
@@ -103,7 +105,7 @@ class Stream:
     def save(self) -> None:
         """Write a new version of the state, if the stream has a folder and has seen images since the last."""
         adapter = self.adapter
-        if self._folder is None or self._stepping or adapter.images == self._saved_images:
+        if self._folder is None or adapter.images == self._saved_images:
             return
         card = StreamCard(
             model=_identity(self.model),
