@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from acclimate import __version__
-from acclimate.cli import demo, folders, init, run
+from acclimate.cli import bench, demo, folders, init, run
 from acclimate.cli.console import Commands
 
 app = typer.Typer(cls=Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -15,6 +15,7 @@ app.command()(run.predict)
 app.command()(run.adapt)
 app.command()(folders.info)
 app.command()(folders.rollback)
+app.add_typer(bench.app, name="bench")
 
 
 def _show_version(asked: bool) -> None:

@@ -16,7 +16,7 @@ def run_facts(summary: Summary) -> Facts:
     totals = summary.to_dict()
     facts = [("Model", summary.model)]
     if totals["method"]:
-        facts.append(("Method", f"{totals['method']}, {totals['stream_images']:,} images into its stream"))
+        facts.append(("Method", f"{totals['method']}, at image {totals['stream_images']:,} of its stream"))
     facts.append(("Images", f"{totals['images']:,}, of which {totals['failed']:,} failed"))
     facts += _listed("Failed", [f"{row.path}: {row.error}" for row in summary.failures[:3]])
     if totals["accuracy"] is not None:
