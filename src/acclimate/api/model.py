@@ -1,7 +1,7 @@
 """A classifier together with its class names and preprocessing."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,9 +10,11 @@ import torch
 from pydantic import ValidationError
 from torch import Tensor
 
+from acclimate import drift
 from acclimate.api.cards import ModelCard, explain
 from acclimate.api.rows import Row, make_rows
 from acclimate.api.stream import Stream
+from acclimate.drift.adapter import Adapter
 from acclimate.errors import AcclimateError
 from acclimate.images.batches import Batch, iter_batches
 from acclimate.images.inputs import Inputs, iter_items
@@ -73,6 +75,18 @@ class Model:
         """
         return Stream.open(
             self, state_dir, method, settings, seed=seed, save_every=save_every, read_only=read_only
+        )
+
+    def adapter(self, method: str, settings: Mapping[str, Any], seed: int) -> Adapter[Any]:
+        """A new adapter that knows this model's normalisation and calibration."""
+        normalization = self.preprocessing.mean, self.preprocessing.std
+        return drift.create(
+            self.network,
+            method,
+            seed=seed,
+            normalization=normalization,
+            calibration=self.calibration,
+            **settings,
         )
 
     def batches(self, inputs: Inputs, batch_size: int) -> Iterator[Batch]:

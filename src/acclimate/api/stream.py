@@ -7,7 +7,6 @@ from contextlib import ExitStack
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
-from acclimate import drift
 from acclimate.api.cards import ModelIdentity, StreamCard, refuse_inside
 from acclimate.api.rows import Row
 from acclimate.errors import AcclimateError
@@ -67,7 +66,7 @@ class Stream:
             if folder is not None and (read_only or folder.exists()):
                 adapter, seed = _restore(model, folder, method, settings)
             else:
-                adapter = _create(model, "auto" if method is None else method, settings, seed)
+                adapter = model.adapter("auto" if method is None else method, settings, seed)
             kept = None if read_only else folder
             return cls(model, adapter, kept, held.pop_all(), seed=seed, save_every=save_every)
 
@@ -143,18 +142,6 @@ def _identity(model: "Model") -> ModelIdentity:
     return ModelIdentity.model_validate(model.card, from_attributes=True)
 
 
-def _create(model: "Model", method: str, settings: dict[str, Any], seed: int) -> "Adapter[Any]":
-    normalization = model.preprocessing.mean, model.preprocessing.std
-    return drift.create(
-        model.network,
-        method,
-        seed=seed,
-        normalization=normalization,
-        calibration=model.calibration,
-        **settings,
-    )
-
-
 def _restore(
     model: "Model", folder: Folder, method: str | None, settings: dict[str, Any]
 ) -> tuple["Adapter[Any]", int]:
@@ -172,7 +159,7 @@ def _restore(
             f"The state in '{folder.path}' was made by the method '{card.method}', not '{method}'. "
             "Leave the method out to go on with it, or use a new state folder."
         )
-    adapter = _create(model, card.method, card.settings | settings, card.seed)
+    adapter = model.adapter(card.method, card.settings | settings, card.seed)
     chosen = adapter.settings.model_dump(mode="json")
     for name in settings:
         if chosen[name] != card.settings.get(name):

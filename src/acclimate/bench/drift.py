@@ -9,11 +9,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from acclimate import drift
 from acclimate.api.model import Model
 from acclimate.bench.cost import PeakMemory, plain_pass, timed
 from acclimate.bench.streams import Frame
-from acclimate.drift.adapter import Adapter
 
 _TIMED_SHARE = 8  # The plain model runs beside every so many batches.
 _MB = 2**20
@@ -26,18 +24,6 @@ class Entry:
     name: str
     method: str
     settings: Mapping[str, Any]
-
-    def adapter(self, model: Model, seed: int) -> Adapter[Any]:
-        """A new adapter for `model`."""
-        normalization = model.preprocessing.mean, model.preprocessing.std
-        return drift.create(
-            model.network,
-            self.method,
-            seed=seed,
-            normalization=normalization,
-            calibration=model.calibration,
-            **self.settings,
-        )
 
 
 def run(
@@ -54,7 +40,7 @@ def run(
         pixels = np.stack([frame.pixels() for frame in frames[start : start + batch_size]])
         return model.preprocessing.normalize(pixels).to(model.network.device)
 
-    adapter, plain = entry.adapter(model, seed), plain_pass(model.network)
+    adapter, plain = model.adapter(entry.method, entry.settings, seed), plain_pass(model.network)
     # Neither side should pay for first-use imports and kernels.
     first = batch_at(0)
     plain(first)

@@ -84,7 +84,7 @@ def drift(
     entries = [_entry(text) for text in dict.fromkeys(method or ["none", "norm", "auto"])]
     loaded = load(model, device=device, factory=factory)
     for entry in entries:
-        entry.adapter(loaded, seed)  # Refuses a wrong method or setting before the long part.
+        loaded.adapter(entry.method, entry.settings, seed)  # Refuses a wrong one before the long part.
     plan = replace(_plan(loaded, data, domain, clean), severity=severity, limit=limit, laps=laps)
     usual = ["continual", "sorted", "mixed", *(["clean-sorted"] if plan.clean else [])]
     lengths = {name: len(plan.frames(name, seed)) for name in stream or usual}
@@ -93,7 +93,11 @@ def drift(
     out.mkdir(parents=True, exist_ok=True)
 
     results: list[dict[str, Any]] = []
-    setup = {"model": loaded.card.name, "layout": plan.data.layout, "domains": list(plan.domains)}
+    setup: dict[str, Any] = {
+        "model": loaded.card.name,
+        "layout": plan.data.layout,
+        "domains": list(plan.domains),
+    }
     setup |= {"severity": severity if plan.data.graded else None, "limit": limit, "batch_size": batch_size}
     record = {"setup": setup | _machine(loaded), "results": results}
     with progress_bar("Running", sum(lengths.values()) * len(entries) * seeds) as advance:

@@ -15,6 +15,8 @@ from acclimate.models.network import Network
 
 MAX_EVENTS = 256
 
+_CALIBRATION = "calibration."
+
 
 class Settings(pydantic.BaseModel):
     """A method's settings. They never change during a run."""
@@ -47,6 +49,7 @@ class Adapter(Generic[S]):
 
     method: ClassVar[str]
     schema: type[S]
+    reads: ClassVar[tuple[str, ...]] = ()  # how the names of the calibration tensors that it uses begin
 
     def __init__(
         self,
@@ -61,7 +64,9 @@ class Adapter(Generic[S]):
         self.source = network
         self.seed = seed
         self.normalization = normalization
-        self.calibration = calibration or {}
+        self._given = {
+            name: value for name, value in (calibration or {}).items() if name.startswith(self.reads)
+        }
         self.reset()
 
     def _build(self, example: Tensor) -> None:
@@ -81,6 +86,7 @@ class Adapter(Generic[S]):
     def reset(self) -> None:
         """Forget the stream: the adapter is as new."""
         self.images = 0
+        self.calibration = self._given
         self._events: deque[Event] = deque(maxlen=MAX_EVENTS)
         self._example: Tensor | None = None
 
@@ -139,6 +145,7 @@ class Adapter(Generic[S]):
             "input": None if example is None else [example.shape, str(example.dtype).removeprefix("torch.")],
         }
         state = {"header": torch.tensor(list(json.dumps(header).encode()), dtype=torch.uint8)}
+        state |= {f"{_CALIBRATION}{name}": value.clone() for name, value in self.calibration.items()}
         if example is not None:
             state["generator"] = self.generator.get_state()
             for name, value in self._tensors().items():
@@ -161,6 +168,12 @@ class Adapter(Generic[S]):
         vars(fresh).update(vars(self))
         fresh.reset()
         fresh.images = header["images"]
+        # The sums were made against this calibration, so it stays with them.
+        fresh.calibration = {
+            name.removeprefix(_CALIBRATION): value.cpu().clone()
+            for name, value in state.items()
+            if name.startswith(_CALIBRATION)
+        }
         fresh._events.extend(Event(*event) for event in header["events"])
         if header["input"] is not None:
             shape, dtype = header["input"]

@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from acclimate.drift.adapter import prefixed
+from acclimate.drift.auto.concentration import class_directions, directions
+from acclimate.drift.auto.layers import SourceMoments, editing, find_sites
 from acclimate.drift.training import follow, is_norm
 from acclimate.errors import AcclimateError
 from acclimate.models.network import Network
@@ -19,7 +21,8 @@ def calibrate(
 ) -> dict[str, Tensor]:
     """Summarise (images, labels) batches. Where labels are None or −1, the model's own stand in.
 
-    The result has `counts` (C,), `prototypes` (C, L) and, from the first `fisher_images`, `fisher.*`.
+    The result has `counts` (C,), `prototypes` (C, L) for `gold`, `moments.*` and `direction` for `auto` and,
+    from the first `fisher_images`, `fisher.*` for `eata`.
     """
     summary: _Summary | None = None
     with torch.inference_mode(False), torch.no_grad():
@@ -49,7 +52,10 @@ def fill_prototypes(sums: Tensor, counts: Tensor, weight: Tensor) -> Tensor:
 class _Summary:
     def __init__(self, network: Network, example: Tensor) -> None:
         network.trace(example)
-        self._network, self._probe = network, network.fork()
+        self._network, self._probe = network.fork(), network.fork()
+        self._sites, self._moments = find_sites(self._network), SourceMoments()
+        self._classes = class_directions(network)
+        self._direction = torch.zeros_like(self._classes[0])
         self._norms = self._probe.own(is_norm)
         self._fisher = {name: torch.zeros_like(value) for name, value in self._norms.items()}
         self._fisher_batches = 0
@@ -57,8 +63,11 @@ class _Summary:
         self._sums = None if network.head_name is None else torch.zeros_like(network.head_weight)
 
     def add(self, images: Tensor, labels: Tensor | None, *, fisher: bool) -> None:
-        output = None if self._sums is None else self._network.split(images)
-        guesses = (self._network(images) if output is None else output.logits).argmax(1)
+        with editing(self._sites, self._moments):
+            output = None if self._sums is None else self._network.split(images)
+            logits = self._network(images) if output is None else output.logits
+        self._direction += directions(logits, self._classes).sum(0)
+        guesses = logits.argmax(1)
         if labels is not None:
             if (
                 labels.shape != guesses.shape
@@ -89,7 +98,8 @@ class _Summary:
 
     def tensors(self) -> dict[str, Tensor]:
         fisher = {name: total / max(1, self._fisher_batches) for name, total in self._fisher.items()}
-        tensors = {"counts": self.counts, **prefixed(fisher=fisher)}
+        tensors = {"counts": self.counts, "direction": self._direction / self.counts.sum()}
+        tensors |= prefixed(fisher=fisher) | self._moments.tensors()
         if self._sums is not None:
             tensors["prototypes"] = fill_prototypes(self._sums, self.counts, self._network.head_weight)
         return tensors

@@ -12,7 +12,6 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from acclimate.drift.adapter import prefixed
 from acclimate.drift.losses import entropy
 from acclimate.drift.training import Trained, TrainingSettings, follow, is_norm
 
@@ -29,6 +28,7 @@ class Eata(Trained[EataSettings]):
 
     method = "eata"
     schema = EataSettings
+    reads = ("fisher.",)
 
     def _build(self, example: Tensor) -> None:
         self._train(is_norm)
@@ -39,7 +39,7 @@ class Eata(Trained[EataSettings]):
         }
 
     def _tensors(self) -> dict[str, Tensor]:
-        return super()._tensors() | prefixed(fisher=self._fisher) | {"usual": self._usual}
+        return super()._tensors() | {"usual": self._usual}
 
     @torch.enable_grad()
     def _learn(self, batch: Tensor) -> Tensor:

@@ -57,6 +57,7 @@ class Gold(Trained[GoldSettings]):
 
     method = "gold"
     schema = GoldSettings
+    reads = ("prototypes",)
 
     def _build(self, example: Tensor) -> None:
         settings, weight = self.settings, self.network.head_weight
@@ -73,7 +74,7 @@ class Gold(Trained[GoldSettings]):
         self._teacher = Teacher(self.source, _LAYERS[settings.train], settings.momentum)
 
     def _tensors(self) -> dict[str, Tensor]:
-        own = {"shares": self._shares, "prototypes": self._prototypes, "steps": self._steps}
+        own = {"shares": self._shares, "steps": self._steps}
         return (
             super()._tensors()
             | own

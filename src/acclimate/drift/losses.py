@@ -1,4 +1,4 @@
-"""Losses on (N, C) logits. Each returns one value an image."""
+"""Losses and scores of (N, C) logits. Each returns one value an image."""
 
 from torch import Tensor
 
@@ -16,3 +16,8 @@ def entropy(logits: Tensor) -> Tensor:
 def symmetric_cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
     """The mean of the cross-entropy in both directions."""
     return (cross_entropy(logits, target) + cross_entropy(target, logits)) / 2
+
+
+def energy(logits: Tensor) -> Tensor:
+    """log Σ exp(z) − mean z: how strongly the network responds."""
+    return logits.logsumexp(1) - logits.mean(1)

@@ -17,6 +17,7 @@ class Trace(NamedTuple):
     shape: tuple[int, ...]  # of one image's output: (C,), (1,), () or (C, 1, 1)
     squashed: bool  # the network ends in a softmax or sigmoid of the head's output
     order: tuple[str, ...]  # the layers that ran, first to last
+    repeated: frozenset[str]  # those that ran more than once, or on something other than the whole batch
 
 
 def unwrap(output: Any) -> Tensor:
@@ -50,10 +51,13 @@ def matrix(layer: nn.Module) -> Tensor:
 def trace(module: nn.Module, example: Tensor, head: str | None) -> Trace:
     """Run `example` through `module`. Its head is the last linear layer that is as wide as its output."""
     order: dict[str, None] = {}
+    repeated: set[str] = set()
     linear: dict[str, Tensor] = {}
 
     def watch(name: str) -> Any:
         def record(layer: nn.Module, _: Any, output: Any) -> None:
+            if name in order or (isinstance(output, Tensor) and output.shape[:1] != example.shape[:1]):
+                repeated.add(name)
             order[name] = None
             if is_linear(layer):
                 linear.pop(name, None)
@@ -83,7 +87,7 @@ def trace(module: nn.Module, example: Tensor, head: str | None) -> Trace:
             f"that the model runs. Layers that are: {', '.join(fitting[-10:]) or 'none'}."
         )
     squashed = head is not None and _squashes(linear[head], scores)
-    return Trace(head, shape, squashed, tuple(order))
+    return Trace(head, shape, squashed, tuple(order), frozenset(repeated))
 
 
 def _squashes(raw: Tensor, scores: Tensor) -> bool:

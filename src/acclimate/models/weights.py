@@ -9,29 +9,33 @@ from torch import Tensor, nn
 
 
 def fingerprint(module: nn.Module) -> str:
-    """SHA-256 of the names, shapes and values of a module's parameters and buffers."""
+    """SHA-256 of the shapes and values of a module's parameters and buffers, in order.
+
+    Names are left out, since libraries rename layers between releases and wrappers add prefixes.
+    """
     digest = hashlib.sha256()
-    for name, value in sorted(module.state_dict().items()):
+    for value in module.state_dict().values():
         if isinstance(value, Tensor):
-            digest.update(f"{name}{tuple(value.shape)}{value.dtype}".encode())
+            digest.update(f"{tuple(value.shape)}{value.dtype}".encode())
             digest.update(value.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 
 # Keyed on content, so a model that its owner trains further never meets its old weights here.
-_snapshots: WeakValueDictionary[tuple[str, str, torch.device, bool], nn.Parameter] = WeakValueDictionary()
+_snapshots: WeakValueDictionary[tuple[object, ...], nn.Parameter] = WeakValueDictionary()
 
 
 def snapshot(module: nn.Module, key: str, device: torch.device, *, channels_last: bool) -> nn.Module:
     """Copy `module`, whose fingerprint is `key`, to `device`. Equal models get the same parameters."""
     shared: dict[int, object] = {}
-    for name, parameter in module.named_parameters():
+    for index, (name, parameter) in enumerate(module.named_parameters()):
         reorder = channels_last and parameter.ndim == 4
-        held = _snapshots.get((key, name, device, reorder))
+        place = key, index, name, device, reorder
+        held = _snapshots.get(place)
         if held is None:
             layout = torch.channels_last if reorder else torch.contiguous_format
             value = parameter.detach().to(device, memory_format=layout, copy=True)
-            held = _snapshots[key, name, device, reorder] = nn.Parameter(value, requires_grad=False)
+            held = _snapshots[place] = nn.Parameter(value, requires_grad=False)
         shared[id(parameter)] = held
     return _copy(module, shared).to(device).eval()
 

@@ -207,7 +207,7 @@ def _read(folder: Path, name: str) -> Any:
     if newer:
         raise AcclimateError(
             f"{folder} has format version {version}, which is newer than the {FORMAT_VERSION} that this "
-            "Acclimate reads. Upgrade it with `pip install --upgrade acclimate`."
+            "Acclimate reads. Install a newer Acclimate."
         )
     if not intact:
         raise Damaged(folder, name, "does not match its checksum")

@@ -1,0 +1,112 @@
+"""The layers whose statistics can be set right, and the moments that they had on the source images.
+
+A BatchNorm layer stores the mean and variance of its input. For LayerNorm and GroupNorm, whose output is
+taken instead, only calibration images can tell.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from acclimate.models.network import Network
+
+Edit = Callable[["Site", Tensor], Tensor]
+
+DEPTH = 0.75  # Deeper layers mostly hold what an image shows, and must stay free to say so.
+_POSITIONS = 256  # enough of a large feature map to measure it by
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """A place in the network where activations, (N, C, ...), are measured and corrected."""
+
+    name: str
+    layer: nn.Module
+    stored: bool  # the layer is a BatchNorm
+
+
+def find_sites(network: Network) -> list[Site]:
+    """The shallow normalisation layers, in the order in which they run."""
+    sites = []
+    for name in network.traced.order:
+        layer = network.module.get_submodule(name)
+        # By its buffers, since the frozen BatchNorms of torchvision and timm are no subclasses.
+        stored = isinstance(getattr(layer, "running_var", None), Tensor)
+        if isinstance(layer, nn.modules.instancenorm._InstanceNorm) or name in network.traced.repeated:
+            continue
+        if stored or isinstance(layer, nn.LayerNorm | nn.GroupNorm):
+            sites.append(Site(name, layer, stored))
+    return sites[: max(1, int(DEPTH * len(sites)))]
+
+
+def references(network: Network, calibration: Mapping[str, Tensor]) -> dict[Site, Tensor]:
+    """The source images' mean and variance, (2, C), at each site where they are known."""
+    found = {}
+    for site in find_sites(network):
+        layer: Any = site.layer
+        if f"moments.{site.name}" in calibration:
+            found[site] = calibration[f"moments.{site.name}"].to(network.device)
+        elif site.stored:
+            found[site] = torch.stack([layer.running_mean, layer.running_var]).float()
+    return found
+
+
+def moments(values: Tensor) -> tuple[Tensor, Tensor]:
+    """Each image's mean and mean square, (N, C), of (N, C, ...) `values`."""
+    values = values.flatten(2) if values.ndim > 2 else values[..., None]
+    # An odd step does not fall in with the period of a strided layer or a JPEG block.
+    values = values[..., :: values.shape[2] // _POSITIONS | 1].float()
+    return values.mean(2), values.square().mean(2)
+
+
+@contextmanager
+def editing(sites: Iterable[Site], edit: Edit) -> Iterator[None]:
+    """Inside, the activations at each site pass through `edit`."""
+    with ExitStack() as hooks:
+        for site in sites:
+            hooks.enter_context(_attach(site, edit))
+        yield
+
+
+def _attach(site: Site, edit: Edit) -> Any:
+    if site.stored:
+        return site.layer.register_forward_pre_hook(lambda _, inputs: edit(site, inputs[0]))
+
+    def after(layer: nn.Module, _: Any, output: Tensor) -> Tensor:
+        # timm and transformers have LayerNorms that take and give channels first.
+        last = isinstance(layer, nn.LayerNorm) and output.shape[-1] == layer.normalized_shape[-1]
+        axis = -1 if last else 1
+        return edit(site, output.movedim(axis, 1)).movedim(1, axis)
+
+    return site.layer.register_forward_hook(after)
+
+
+def along_channels(values: Tensor, like: Tensor) -> Tensor:
+    """(N, C) `values`, shaped to broadcast over `like`."""
+    return values.to(like.dtype).view(*values.shape, *[1] * (like.ndim - 2))
+
+
+class SourceMoments:
+    """Measures the moments of calibration images at every site."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, Tensor] = {}
+        self._rows: dict[str, int] = {}
+
+    def __call__(self, site: Site, values: Tensor) -> Tensor:
+        sums = torch.stack(moments(values)).double().sum(1)
+        self._sums[site.name] = self._sums.get(site.name, 0) + sums
+        self._rows[site.name] = self._rows.get(site.name, 0) + len(values)
+        return values
+
+    def tensors(self) -> dict[str, Tensor]:
+        """For each site, (2, C): the mean and the variance."""
+        found = {}
+        for name, sums in self._sums.items():
+            mean, square = sums / self._rows[name]
+            found[f"moments.{name}"] = torch.stack([mean, (square - mean**2).clamp_min(0)]).float()
+        return found
