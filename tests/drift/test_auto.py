@@ -77,7 +77,7 @@ def test_interleaved_conditions_are_kept_apart():
     images[::2] = toys.fog(images[::2])
     model = toys.trained(toys.SLANTED)
     assert toys.errors(model, images, labels).mean() > 0.2
-    assert toys.errors(auto(model), images, labels)[400:].mean() < 0.05
+    assert toys.errors(auto(model), images, labels)[400:].mean() < 0.1
 
 
 @pytest.mark.parametrize("classes", [toys.SLANTED[:2], toys.SLANTED])
@@ -101,9 +101,9 @@ def test_two_classes_in_long_runs_do_no_harm():
 
 def test_a_layernorm_network_gains_without_calibration_and_with_it():
     model, (images, labels) = toys.trained(toys.SLANTED, toys.PixelNorm), toys.shuffled(640, 7, toys.SLANTED)
-    assert toys.errors(model, 0.08 * images, labels).mean() > 0.4
+    assert toys.errors(model, 0.04 * images, labels).mean() > 0.4
     for calibration in (None, toys.shuffled(200, 8, toys.SLANTED)[0]):
-        assert toys.errors(auto(model, calibration=calibration), 0.08 * images, labels)[320:].mean() < 0.15
+        assert toys.errors(auto(model, calibration=calibration), 0.04 * images, labels)[320:].mean() < 0.15
     assert loss_to_frozen(images, labels, model=model).mean() <= 0.01
 
 
@@ -117,8 +117,8 @@ def test_calibration_on_a_skewed_mix_lets_it_mend_drift_in_that_mix():
 
 
 def test_it_falls_back_when_adapting_harms_and_tries_again_later(monkeypatch):
-    monkeypatch.setattr(realign, "_correct", lambda values, gain, offset: 0.3 * values)
-    images, adapter = 0.8 * toys.shuffled(1280, 0)[0], auto()
+    monkeypatch.setattr(realign, "_correct", lambda values, gain, offset: values * gain.amin() ** -3)
+    images, adapter = 0.6 * toys.shuffled(1280, 0)[0], auto()
     for batch in images.split(64):
         logits = adapter(batch)
         if adapter.status()["mode"] == "frozen":

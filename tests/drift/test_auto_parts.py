@@ -32,9 +32,9 @@ def traced(model):
 @pytest.mark.parametrize("risk", [0.0, 0.5, 1e4])
 def test_one_batch_is_normalised_by_its_own_statistics_as_far_as_they_are_trusted(risk):
     batch, network = 0.5 * toys.shuffled(32, 0)[0] + 1, traced(toys.trained())
-    realigner = Realigner(network, references(network, {}), 0)
+    realigner = Realigner(network, references(network, {}))
     view = memory.Memory(CPU).meet(torch.zeros(32, SIZE), ONE)
-    run = realigner.run(batch, view, torch.full((33, 1), risk))
+    run = realigner.run(batch, view, torch.full((33, 3), risk), together=True)
 
     plain, values = copy.deepcopy(toys.trained()), batch
     for index, layer in enumerate(plain):
@@ -51,6 +51,20 @@ def test_one_batch_is_normalised_by_its_own_statistics_as_far_as_they_are_truste
         values = layer(values)
     torch.testing.assert_close(run.logits, values, atol=2e-3, rtol=1e-3)
     torch.testing.assert_close(realigner.again(batch[3:5], run, torch.tensor([3, 4])), run.logits[3:5])
+
+
+def test_deciding_at_once_equals_deciding_site_by_site():
+    batch, network = toys.shuffled(48, 0)[0], traced(toys.trained())
+    batch[::2] = toys.fog(batch[::2])
+    realigner, slots = Realigner(network, references(network, {})), memory.Memory(CPU)
+    looks, risks = signature(batch, toys.NORMALIZATION), torch.full((49, 3), 0.05)
+    view = slots.meet(looks, ONE)
+    first = realigner.run(batch, view, risks, together=True)
+    realigner.sums = view.join(realigner.sums, first.rows)
+    slots.accept(view)
+    second = realigner.run(batch, slots.look(looks), risks, together=False)
+    torch.testing.assert_close(second[:5], first[:5], atol=1e-3, rtol=1e-3)
+    assert first.size > 0.1
 
 
 @settings(derandomize=True, max_examples=25, deadline=None)
@@ -155,7 +169,8 @@ def test_the_mirror_serves_only_unsure_images_of_classes_that_pass_its_test():
         (("varied", 2), ("varied", 6), "worse"),
         (("one", 6), ("varied", 6), "collapsed"),
         (("one", 6), ("mostly one", 4), "fine"),
-        (("varied", 3), ("one", 6), "frozen collapsed"),
+        (("varied", 4), ("one", 6), "frozen collapsed"),
+        (("varied", 1), ("one", 6), "worse"),
     ],
 )
 def test_the_watch_tells_collapse_from_a_stream_of_one_class(adapted, frozen, verdict):

@@ -94,7 +94,7 @@ class Auto(Adapter[AutoSettings]):
         return torch.cat([self._learn_chunk(chunk) for chunk in batch.tensor_split(-(-len(batch) // _CHUNK))])
 
     def _learn_chunk(self, batch: Tensor) -> Tensor:
-        state, corrector, effort = self._monitor.state, self._corrector, self.settings.effort
+        state, corrector = self._monitor.state, self._corrector
         if state.rest:
             self._record(self._monitor.rest(len(batch)))
             return self.network(batch)
@@ -102,8 +102,8 @@ class Auto(Adapter[AutoSettings]):
         redundancy = corrector.concentration.redundancy(self._memory.counts)
         view = self._memory.meet(signature(batch, self.normalization), redundancy)
         expected, evidence, shown = self._prepare(batch, view)
-        run, mix = corrector.learn(shown, view, expected, self.generator)
-        size = run.size
+        run, mix, checked = corrector.learn(shown, view, expected, self.generator)
+        size, effort = run.size, self.settings.effort - checked / len(batch)
         self._memory.accept(view)
 
         def again(images: Tensor, rows: Tensor) -> Tensor:

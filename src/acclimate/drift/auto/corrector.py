@@ -3,7 +3,7 @@
 The trust depends on the concentration κ, which is known only from the predictions, which depend on the trust.
 Left alone, that loop has two traps. A collapsed model looks like one class, so nothing is corrected. And one class
 that has been corrected away looks varied, so it stays corrected. The scout gives a ceiling on κ against the
-first and a floor against the second, and a batch that moves κ much is run again.
+first, the frozen model gives a floor against the second, and a batch that moves κ much is run again.
 """
 
 from collections.abc import Mapping
@@ -17,17 +17,19 @@ from acclimate.drift.auto.concentration import Concentration
 from acclimate.drift.auto.layers import find_sites, references
 from acclimate.drift.auto.memory import View
 from acclimate.drift.auto.realign import Pass, Realigner
-from acclimate.drift.auto.scout import ENOUGH, SAMPLE, Scout
+from acclimate.drift.auto.shrinkage import change, risk
+from acclimate.drift.auto.scout import Report, Scout
 from acclimate.drift.losses import energy
 from acclimate.models.network import Network
 
 _ENOUGH_CALIBRATION = 200  # images, to replace the statistics that BatchNorm layers store
+_SHALLOW = 0.83  # of the sites. The rest hide a class so well that they wait for the scout's word.
 _FEW = 8  # So few images can't move κ far.
-_RETRIES = 3
+_RETRIES = 4
 _SURPRISE, _SLIGHT = 0.004, 0.0001  # changes in the correction that are worth another pass
 _TRACE, _RUN = 0.04, 0.1  # the κ of a run of one class: when it is corrected away, and when not
-_HIDDEN = 1.5  # The scout's own correction hides some of a class.
-_NOTABLE = 0.04  # a shift in the shallowest layers that could make a model collapse
+_NARROW, _WITHHELD = 0.06, 0.01  # a κ, and a correction that it holds back, which call for the scout
+_SAMPLE = 16  # images from one batch
 
 
 class Outcome(NamedTuple):
@@ -35,6 +37,7 @@ class Outcome(NamedTuple):
 
     run: Pass
     concentration: float  # the whole stream's
+    checked: int  # the extra images that the checks ran
 
 
 class Corrector:
@@ -46,61 +49,87 @@ class Corrector:
             calibration, count = {}, 0
         source, usual = references(network, calibration), calibration.get("direction")
         self.blind = 4 * len(source) <= len(sites)  # too few of the source's moments are known to go by
-        self.realigner = Realigner(network, source, 1 / count if count else 0)
+        self.realigner = Realigner(network, source)
+        self._doubt = 1 / count if count else 0  # the calibration images' own chance shift
+        self._deep = torch.arange(len(source), device=network.device) >= max(1, _SHALLOW * len(source))
         self.concentration = Concentration(network, usual)
-        self._scout = Scout(network, source, usual)
+        self._network, self._scout = network, Scout(network, source, usual)
         self._largest = torch.zeros((), device=network.device)  # of the last batch's corrections
 
     def read(self, batch: Tensor, view: View, expected: Tensor) -> Pass:
         """Run `batch` by the sums, changing nothing."""
-        return self.realigner.run(batch, view, self.realigner.risk(self._capped(expected, view)))
+        return self.realigner.run(
+            batch, view, self._risks(expected, self._scout.report(), None), together=False
+        )
 
     def learn(self, batch: Tensor, view: View, expected: Tensor, generator: torch.Generator) -> Outcome:
         """Run `batch` and add it to the sums."""
-        realigner, count = self.realigner, len(batch)
+        order = torch.randperm(len(batch), generator=generator).to(batch.device)
         self._scout.fade(view)
-        assumed, floor = self._capped(expected, view), None
-        lately, largest = float(self._largest), 0.0
+        report, floor, checked, lowered = self._scout.report(), None, 0, False
+        risks, lately, largest = self._risks(expected, report, None), float(self._largest), 0.0
         for _ in range(1 + _RETRIES):
-            risk = realigner.risk(assumed)
-            run = realigner.run(batch, view, risk)
+            run = self.realigner.run(batch, view, risks, together=len(batch) >= _FEW)
             found, sums = self.concentration.measured(view, run.logits)
-            size, stuck = run.size, self._stuck(run, view, found)
-            largest = max(largest, size)
-            if count < _FEW:
-                if stuck.any():
-                    self._scout.visit(batch, view, stuck.nonzero()[:, 0])
+            largest = max(largest, run.size)
+            traces = float(self.concentration.within(run.logits)) if len(batch) >= _FEW else None
+
+            # A correction that hides a sudden run of one class has leapt, or left traces of the run.
+            if floor is None and traces is not None:
+                traced = traces > _TRACE and run.size > _SLIGHT and report.ceiling > _NARROW
+                if traced or run.size > 1.25 * lately + _SURPRISE:
+                    floor = self._floor(batch, view, run, order[:_SAMPLE])
+                    checked += len(order[:_SAMPLE])
+
+            used, risks = risks, self._risks(found, report, floor) if traces is not None else risks
+            if _pull(run, used, risks, traces) > 0 and not lowered:
+                continue
+            rows = self._for_scout(run, found, report, order) if view.counts[-1] >= _SAMPLE else order[:0]
+            if len(rows):
+                checked += self._scout.visit(batch, view, rows)
+                held, report = report.ceiling, self._scout.report()._replace(wanted=False)
+                if report.ceiling < held / 2 and held > _NARROW:
+                    before = view.counts - view.members.sum(1)
+                    self.realigner.sums = self._scout.hand_over(
+                        self.realigner.sums, before / view.keep.clamp_min(1e-9)
+                    )
+                risks = self._risks(found, report, floor)
+            pull = _pull(run, used, risks, traces)
+            if not pull or (lowered and pull > 0 and not len(rows)):
                 break
-            traces = float(self.concentration.within(run.logits))
-            hidden = size > 1.25 * lately + _SURPRISE or (size > _SLIGHT and traces > _TRACE)
-            if floor is None and (hidden or stuck.sum() >= _FEW):
-                floor = self._floor(batch, view, run, generator)
-            assumed = self._capped(found, view) if floor is None else self._capped(found, view).maximum(floor)
-            change = run.change(risk, realigner.risk(assumed))
-            # Even a slight correction harms the one class that it was measured on.
-            if -(_SLIGHT if traces > _RUN else _SURPRISE) < change < _SURPRISE:
-                break
-        realigner.sums, self.concentration.sums = view.join(realigner.sums, run.rows), sums
+            lowered |= pull < 0
+        self.realigner.sums, self.concentration.sums = view.join(self.realigner.sums, run.rows), sums
         self._largest.fill_(largest)
-        return Outcome(run, float(found[-1]))
+        return Outcome(run, float(found[-1]), checked)
 
-    def _floor(self, batch: Tensor, view: View, run: Pass, generator: torch.Generator) -> Tensor:
-        """Send the scout through part of `batch`. Returns the κ that the batch causes, if `run` hid it.
+    def _risks(self, concentration: Tensor, report: Report, floor: Tensor | None) -> Tensor:
+        """(N + 1, sites)."""
+        assumed = concentration[:, None].clamp_max(report.ceiling).where(~self._deep, report.by_strength)
+        if floor is not None:
+            assumed = assumed.maximum(floor[:, None].clamp_max(report.by_variety))
+        return risk(assumed) + self._doubt
 
-        Taking drift away makes the network respond more strongly, and taking a class away makes it respond less.
-        """
-        rows = torch.randperm(len(batch), generator=generator)[:SAMPLE].to(batch.device)
-        logits = self._scout.visit(batch, view, rows)
-        weakened = energy(run.logits[rows]).mean() < energy(logits).mean()
-        return _HIDDEN * weakened * self.concentration.within(logits) * view.reader()[1].sum(1).square()
+    def _for_scout(self, run: Pass, concentration: Tensor, report: Report, order: Tensor) -> Tensor:
+        """The rows whose correction is held back by κ, or goes by the scout's word."""
+        if not report.wanted:
+            return order[:0]
+        if report.ceiling > _NARROW:
+            risks = risk(concentration[:, None])
+            if (
+                concentration[-1] < _NARROW
+                or change(run.shift, run.spread, risks, torch.zeros_like(risks)) < _WITHHELD
+            ):
+                return order[:0]
+            order = order[concentration[order] > _NARROW]
+        elif run.size < _SURPRISE:
+            return order[:0]
+        return order[: _SAMPLE + _SAMPLE // 2]
 
-    def _capped(self, concentration: Tensor, view: View) -> Tensor:
-        return concentration.minimum(self._scout.ceiling(view))
-
-    def _stuck(self, run: Pass, view: View, concentration: Tensor) -> Tensor:
-        """Which images, (N,), may be a collapse that the scout has yet to look into."""
-        shifted = (run.shift[:, : self._scout.depth] > _NOTABLE).any(1)
-        return (shifted & (concentration > _RUN) & (self._scout.seen(view) < ENOUGH))[:-1]
+    def _floor(self, batch: Tensor, view: View, run: Pass, rows: Tensor) -> Tensor:
+        """The κ that the batch alone causes in the frozen model, if correcting it weakened the response."""
+        frozen = self._network(batch[rows])
+        weakened = energy(run.logits[rows]).mean() < energy(frozen).mean()
+        return weakened * self.concentration.within(frozen) * view.reader()[1].sum(1).square()
 
     def tensors(self) -> dict[str, Tensor]:
         """The state."""
@@ -110,3 +139,13 @@ class Corrector:
             "largest": self._largest,
         }
         return sums | prefixed(scout=self._scout.tensors())
+
+
+def _pull(run: Pass, used: Tensor, risks: Tensor, traces: float | None) -> int:
+    """Whether to run again with `risks`: 1 to correct more, −1 to correct less, and 0 not to."""
+    if traces is None:
+        return 0
+    added, more = change(run.shift, run.spread, used, risks), max(_SURPRISE, run.size / 4)
+    # Even a slight correction harms the one class that it was measured on.
+    less = _SLIGHT if traces > _RUN and run.size < _WITHHELD else more
+    return (added > more) - (added < -less)

@@ -16,7 +16,7 @@ from acclimate.models.network import Network
 
 Edit = Callable[["Site", Tensor], Tensor]
 
-DEPTH = 0.75  # Deeper layers mostly hold what an image shows, and must stay free to say so.
+DEPTH = 0.9  # The deepest layers hold only what an image shows, and must stay free to say so.
 _POSITIONS = 256  # enough of a large feature map to measure it by
 
 
@@ -30,7 +30,7 @@ class Site:
 
 
 def find_sites(network: Network) -> list[Site]:
-    """The shallow normalisation layers, in the order in which they run."""
+    """All but the deepest normalisation layers, in the order in which they run."""
     sites = []
     for name in network.traced.order:
         layer = network.module.get_submodule(name)
@@ -58,9 +58,11 @@ def references(network: Network, calibration: Mapping[str, Tensor]) -> dict[Site
 def moments(values: Tensor) -> tuple[Tensor, Tensor]:
     """Each image's mean and mean square, (N, C), of (N, C, ...) `values`."""
     values = values.flatten(2) if values.ndim > 2 else values[..., None]
-    # An odd step does not fall in with the period of a strided layer or a JPEG block.
-    values = values[..., :: values.shape[2] // _POSITIONS | 1].float()
-    return values.mean(2), values.square().mean(2)
+    if values.shape[2] >= 2 * _POSITIONS:
+        # An odd step does not fall in with the period of a strided layer or a JPEG block.
+        values = values[..., :: values.shape[2] // _POSITIONS | 1]
+    values = values.float()
+    return values.mean(2), (values * values).mean(2)
 
 
 @contextmanager

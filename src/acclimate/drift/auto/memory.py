@@ -40,6 +40,11 @@ class View(NamedTuple):
         shares = self.weights / (self.weights @ self.counts)[:, None].clamp_min(1e-20)
         return shares * self.keep, shares @ self.members
 
+    def earlier(self) -> Tensor:
+        """As `old`, for means over the earlier images alone."""
+        counts = self.counts - self.members.sum(1)
+        return self.weights * self.keep / (self.weights @ counts.clamp_min(0))[:, None].clamp_min(1e-20)
+
     def join(self, sums: Tensor, values: Tensor) -> Tensor:
         """The (slots, D) `sums` after the images have added their (N, D) `values`."""
         return torch.addmm(sums * self.keep[:, None], self.members, values)

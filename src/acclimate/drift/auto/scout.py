@@ -1,10 +1,15 @@
 """Tell a model that has collapsed from a stream that really is one class.
 
-Either way the predictions are all alike. The scout runs a few images with the shallowest layers corrected in
-full, and answers nobody. Images of one class stay alike under that; images that drift had merged come apart.
+Either way the predictions are all alike, and little is corrected. The scout runs a few images corrected in full,
+and answers nobody. It knows drift by either of two signs:
+
+- The network responds more strongly than when frozen. Taking a class away makes it respond less.
+- The shallowest corrections alone make the predictions varied. Images of one class stay alike under those.
 """
 
+import math
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,56 +19,84 @@ from acclimate.drift.auto.concentration import Concentration
 from acclimate.drift.auto.layers import Site
 from acclimate.drift.auto.memory import SLOTS, View
 from acclimate.drift.auto.realign import Realigner
+from acclimate.drift.losses import energy
 from acclimate.models.network import Network
 
-SAMPLE = 16  # images from one batch
-ENOUGH = 24  # images in the sums
+_FEWEST, _MOST = 16, 48  # images in the sums: when their verdict is clear, and when it is not
+_SLOWER = 0.4  # These images are dear, so their sums fade by this power of the rate.
+_CAUTION = 0.3  # for chance alone
+_BORDER = -0.1  # between drift and a class, in the energy's mean gain over its root mean square
+_LARGE = 0.1  # a correction, above which the second sign is looked for
+_SHALLOWEST = 0.25  # of the sites
+_MARGIN = 3.0  # Even those hide some of a class.
 
-_DEPTH = 1 / 3  # of the layers that are corrected
-_MARGIN = 3.0  # Even this correction hides some of a class.
+
+class Report(NamedTuple):
+    """The most that κ can be taken to be by each sign, and whether the scout wants more images."""
+
+    by_strength: float
+    by_variety: float
+    wanted: bool
+
+    @property
+    def ceiling(self) -> float:
+        return min(self.by_strength, self.by_variety)
 
 
 class Scout:
     """Keeps sums of its own, which share the slots of the main memory and fade with them."""
 
     def __init__(self, network: Network, source: Mapping[Site, Tensor], usual: Tensor | None) -> None:
-        self.depth = max(1, round(_DEPTH * len(source)))
-        self._realigner = Realigner(network, dict(list(source.items())[: self.depth]), 0)
+        self._network, self._sites = network, len(source)
+        self._realigner = Realigner(network, source)
         self._concentration = Concentration(network, usual)
-        self._counts = torch.zeros(SLOTS + 1, device=network.device)
+        # Of 1, the gain in energy, its square, and 1 where the second sign was looked for.
+        self._sums = torch.zeros(SLOTS + 1, 4, device=network.device)
 
     def fade(self, view: View) -> None:
-        """Let time pass, as it does for the main memory."""
-        self._counts *= view.keep
-        for sums in (self._realigner.sums, self._concentration.sums):
-            sums *= view.keep[:, None]
+        """Let time pass."""
+        keep = view.keep[:, None] ** _SLOWER
+        for sums in self.tensors().values():
+            sums *= keep
 
-    def seen(self, view: View) -> Tensor:
-        """How many images like each one it has run, (N + 1,)."""
-        return view.weights @ self._counts
-
-    def visit(self, batch: Tensor, view: View, rows: Tensor) -> Tensor:
-        """Run the `rows` of `batch`, add them to the sums, and return their logits."""
-        members = view.members[:, rows]
-        self._counts += members.sum(1)
-        weights = view.weights[F.pad(rows, (0, 1), value=-1)]
-        own = view._replace(
-            weights=weights, members=members, keep=torch.ones_like(view.keep), counts=self._counts
-        )
-        run = self._realigner.run(batch[rows], own, 1 / (weights @ self._counts)[:, None].clamp_min(1))
+    def visit(self, batch: Tensor, view: View, rows: Tensor) -> int:
+        """Run the `rows` of `batch` and add them to the sums. Returns how many images went through."""
+        members, weights = view.members[:, rows], view.weights[F.pad(rows, (0, 1), value=-1)]
+        counts = self._sums[:, 0] + members.sum(1)
+        own = view._replace(weights=weights, members=members, keep=torch.ones_like(counts), counts=counts)
+        risks = _CAUTION / (weights @ counts)[:, None].clamp_min(1)
+        images = batch[rows]
+        run = self._realigner.run(images, own, risks.expand(-1, self._sites), together=True)
         self._realigner.sums = own.join(self._realigner.sums, run.rows)
-        self._concentration.sums = self._concentration.measured(own, run.logits)[1]
-        return run.logits
 
-    def ceiling(self, view: View) -> Tensor:
-        """The most that κ can be, (N + 1,), going by what it has seen."""
-        length, count = (view.weights @ self._concentration.sums).square().sum(1), self.seen(view)
-        return _MARGIN * ((length - count).clamp_min(0) + 8) / (count.square() + 8)
+        gain, large = energy(run.logits) - energy(self._network(images)), run.size > _LARGE
+        self._sums = own.join(self._sums, torch.stack([gain**0, gain, gain**2, large * gain**0], 1))
+        if large:
+            everyone = torch.arange(len(rows), device=rows.device)
+            logits = self._realigner.again(images, run, everyone, math.ceil(_SHALLOWEST * self._sites))
+            self._concentration.sums = self._concentration.measured(own, logits)[1]
+        return (2 + large) * len(rows)
+
+    def report(self) -> Report:
+        """What the images so far show."""
+        count, total, square, shallow = self._sums[-1].tolist()
+        if count < _FEWEST / 2:
+            return Report(1.0, 1.0, True)
+        score = total / math.sqrt(square + 1e-12) - _BORDER * math.sqrt(count)  # in standard errors
+        length = float(self._concentration.sums[-1].square().sum())
+        by_variety = min(1.0, _MARGIN * (max(length - shallow, 0) + 4) / (shallow**2 + 4))
+        unclear = -1 < score < 1.5 or 0.05 < by_variety < 0.9
+        wanted = count < _FEWEST or (count < _MOST and unclear)
+        return Report(math.exp(min(0, 1 - 3 * score)), by_variety, wanted)
+
+    def hand_over(self, sums: Tensor, counts: Tensor) -> Tensor:
+        """Main `sums` of `counts` images, with the scout's moments in each slot that it has visited.
+
+        A layer's moments depend on the corrections before it, so those from before the scout's word are stale.
+        """
+        seen = self._sums[:, :1]
+        return torch.where(seen > 0.5, self._realigner.sums * counts[:, None] / seen, sums)
 
     def tensors(self) -> dict[str, Tensor]:
         """The state."""
-        return {
-            "counts": self._counts,
-            "moments": self._realigner.sums,
-            "directions": self._concentration.sums,
-        }
+        return {"gains": self._sums, "moments": self._realigner.sums, "directions": self._concentration.sums}

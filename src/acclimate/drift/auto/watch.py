@@ -17,7 +17,7 @@ _RATE = 1 / 24  # a share of the images
 _LIFE = 32  # comparisons that the sums span
 _FEWEST = 10
 _ERRORS = 2.5  # standard errors
-_EXCUSED = 0.25  # a gap in sureness
+_EXCUSED = 0.5
 _COLLAPSE = 0.2  # a gap in sameness
 
 
@@ -54,8 +54,8 @@ class Watch:
         gap = total / count
         margin = 0.02 + _ERRORS * (max(square / count - gap**2, 0) * float(self._own[2])) ** 0.5 / count
         adapted, frozen = (self._chances.square().sum(1) - self._own[:2]) / (count**2 - self._own[2])
-        # A collapsed model can be a little surer than a sound one, but not much.
-        if gap < -margin - min(max(float(frozen - adapted), 0), _EXCUSED):
+        # A collapsed model can be surer than a sound one, so its sameness counts against it.
+        if gap < -margin - _EXCUSED * max(float(frozen - adapted), 0):
             return "worse"
         # On a stream that really is one class, the frozen model leans to that class too.
         ours, theirs = self._chances[:, self._chances[0].argmax()]
