@@ -34,7 +34,7 @@ def test_one_batch_is_normalised_by_its_own_statistics_as_far_as_they_are_truste
     batch, network = 0.5 * toys.shuffled(32, 0)[0] + 1, traced(toys.trained())
     realigner = Realigner(network, references(network, {}))
     view = memory.Memory(CPU).meet(torch.zeros(32, SIZE), ONE)
-    run = realigner.run(batch, view, torch.full((33, 3), risk), together=True)
+    run = realigner.run(batch, view, F.pad(torch.full((33, 3), risk), (0, 0, 0, 1)), together=True)
 
     plain, values = copy.deepcopy(toys.trained()), batch
     for index, layer in enumerate(plain):
@@ -57,7 +57,7 @@ def test_deciding_at_once_equals_deciding_site_by_site():
     batch, network = toys.shuffled(48, 0)[0], traced(toys.trained())
     batch[::2] = toys.fog(batch[::2])
     realigner, slots = Realigner(network, references(network, {})), memory.Memory(CPU)
-    looks, risks = signature(batch, toys.NORMALIZATION), torch.full((49, 3), 0.05)
+    looks, risks = signature(batch, toys.NORMALIZATION), torch.full((50, 3), 0.05)
     view = slots.meet(looks, ONE)
     first = realigner.run(batch, view, risks, together=True)
     realigner.sums = view.join(realigner.sums, first.rows)

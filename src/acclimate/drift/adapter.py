@@ -50,6 +50,7 @@ class Adapter(Generic[S]):
     method: ClassVar[str]
     schema: type[S]
     reads: ClassVar[tuple[str, ...]] = ()  # how the names of the calibration tensors that it uses begin
+    in_place: ClassVar[bool] = True  # False promises that learning replaces tensors and never alters one
 
     def __init__(
         self,
@@ -222,13 +223,13 @@ class Adapter(Generic[S]):
         """Learn from `batch`, unless that fails or gives a non-finite value: then put the state back."""
         if self._example is None:
             self._start(batch)
-        before = {name: value.clone() for name, value in self._tensors().items()}
+        before = {name: value.clone() if self.in_place else value for name, value in self._tensors().items()}
         events, draws = self._events.copy(), self.generator.get_state()
         kept = False
         try:
             logits = self._learn(batch).detach()
-            sums = [value.sum(dtype=torch.float32) for value in (logits, *self._tensors().values())]
-            kept = bool(torch.stack(sums).isfinite().all())
+            changed = [value for name, value in self._tensors().items() if value is not before[name]]
+            kept = bool(sum((value.sum(dtype=torch.float32) for value in changed), logits.sum()).isfinite())
         finally:
             if not kept:
                 self._restore(before | {"generator": draws})

@@ -67,6 +67,14 @@ def _move(batch: Tensor, generator: torch.Generator, *, light: bool) -> Tensor:
     moved = F.grid_sample(
         batch, grid.expand(len(batch), -1, -1, -1), padding_mode=padding, align_corners=False
     )
-    if light or min(height, width) < 3:
-        return moved
-    return colour.gaussian_blur(moved, [5, 5], [draw(0.001, 0.5)])
+    return moved if light else _blur(moved, draw(0.001, 0.5))
+
+
+def _blur(batch: Tensor, sigma: float) -> Tensor:
+    """A Gaussian blur, in place. With σ ≤ 0.5 only the nearest pixels count."""
+    side = math.exp(-0.5 / sigma**2)
+    for axis in (2, 3):
+        flow, length = batch.diff(dim=axis).mul_(side / (1 + 2 * side)), batch.shape[axis] - 1
+        batch.narrow(axis, 0, length).add_(flow)
+        batch.narrow(axis, 1, length).sub_(flow)
+    return batch

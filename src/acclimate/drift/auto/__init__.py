@@ -14,7 +14,7 @@ from pydantic import Field
 from torch import Tensor
 
 from acclimate.drift.adapter import Adapter, Settings, prefixed
-from acclimate.drift.auto.corrector import Corrector
+from acclimate.drift.auto.corrector import FEW, Corrector
 from acclimate.drift.auto.filters import Filters
 from acclimate.drift.auto.memory import Memory, View
 from acclimate.drift.auto.mirror import Mirror
@@ -23,6 +23,7 @@ from acclimate.drift.auto.signature import signature
 from acclimate.drift.auto.watch import Watch
 
 _CHUNK = 128  # A larger batch would replace the whole memory at once.
+_THRIFT = 0.7  # of the effort, for small batches, whose second run costs more an image
 _FILTERED = 0.01  # the correction that a filtered image counts as
 _SETTLED = 32  # images, before the mix of classes is reported
 
@@ -40,6 +41,7 @@ class Auto(Adapter[AutoSettings]):
     method = "auto"
     schema = AutoSettings
     reads = ("counts", "direction", "moments.")
+    in_place = False
 
     def status(self) -> dict[str, Any]:
         if self._example is None:
@@ -103,7 +105,8 @@ class Auto(Adapter[AutoSettings]):
         view = self._memory.meet(signature(batch, self.normalization), redundancy)
         expected, evidence, shown = self._prepare(batch, view)
         run, mix, checked = corrector.learn(shown, view, expected, self.generator)
-        size, effort = run.size, self.settings.effort - checked / len(batch)
+        effort = self.settings.effort * (1 if len(batch) >= FEW else _THRIFT) - checked / len(batch)
+        size = run.size
         self._memory.accept(view)
 
         def again(images: Tensor, rows: Tensor) -> Tensor:

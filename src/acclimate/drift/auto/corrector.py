@@ -24,7 +24,7 @@ from acclimate.models.network import Network
 
 _ENOUGH_CALIBRATION = 200  # images, to replace the statistics that BatchNorm layers store
 _SHALLOW = 0.83  # of the sites. The rest hide a class so well that they wait for the scout's word.
-_FEW = 8  # So few images can't move κ far.
+FEW = 24  # Fewer images can't move the sums or κ far, so they are corrected by the sums alone.
 _RETRIES = 4
 _SURPRISE, _SLIGHT = 0.004, 0.0001  # changes in the correction that are worth another pass
 _TRACE, _RUN = 0.04, 0.1  # the κ of a run of one class: when it is corrected away, and when not
@@ -69,10 +69,10 @@ class Corrector:
         report, floor, checked, lowered = self._scout.report(), None, 0, False
         risks, lately, largest = self._risks(expected, report, None), float(self._largest), 0.0
         for _ in range(1 + _RETRIES):
-            run = self.realigner.run(batch, view, risks, together=len(batch) >= _FEW)
+            run = self.realigner.run(batch, view, risks, together=len(batch) >= FEW)
             found, sums = self.concentration.measured(view, run.logits)
             largest = max(largest, run.size)
-            traces = float(self.concentration.within(run.logits)) if len(batch) >= _FEW else None
+            traces = float(self.concentration.within(run.logits)) if len(batch) >= FEW else None
 
             # A correction that hides a sudden run of one class has leapt, or left traces of the run.
             if floor is None and traces is not None:
@@ -99,15 +99,17 @@ class Corrector:
                 break
             lowered |= pull < 0
         self.realigner.sums, self.concentration.sums = view.join(self.realigner.sums, run.rows), sums
-        self._largest.fill_(largest)
+        self._largest = self._largest.new_tensor(largest)
         return Outcome(run, float(found[-1]), checked)
 
     def _risks(self, concentration: Tensor, report: Report, floor: Tensor | None) -> Tensor:
-        """(N + 1, sites)."""
+        """What `risk` gives for the κ that each site may assume."""
         assumed = concentration[:, None].clamp_max(report.ceiling).where(~self._deep, report.by_strength)
+        # The scout speaks for the whole stream, and not for a look that belongs to one class.
+        assumed = assumed.maximum((concentration - concentration[-1])[:, None])
         if floor is not None:
             assumed = assumed.maximum(floor[:, None].clamp_max(report.by_variety))
-        return risk(assumed) + self._doubt
+        return risk(assumed + self._doubt)
 
     def _for_scout(self, run: Pass, concentration: Tensor, report: Report, order: Tensor) -> Tensor:
         """The rows whose correction is held back by κ, or goes by the scout's word."""

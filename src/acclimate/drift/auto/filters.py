@@ -66,7 +66,7 @@ class Filters:
         self._range = None if normalization is None else torch.tensor(normalization, device=device)
         self._classes = class_directions(network)
         self._sums = torch.zeros(SLOTS + 1, len(NAMES) * (3 + self._classes.shape[1]), device=device)
-        self._credit = torch.zeros((), device=device)
+        self._credit = torch.zeros(())
         self._turn = torch.zeros((), device=device)
 
     def evidence(self, view: View) -> Tensor:
@@ -104,9 +104,9 @@ class Filters:
         rate = _SETTLED_TRIAL_RATE + (_TRIAL_RATE - _SETTLED_TRIAL_RATE) * float(
             (doubt < 2).any(1).float().mean()
         )
-        self._credit += rate * len(logits)
+        self._credit = self._credit + rate * len(logits)
         count = min(int(self._credit), len(logits))
-        self._credit -= count
+        self._credit = self._credit - count
         values = logits.new_zeros(len(logits), len(NAMES), 3 + self._classes.shape[1])
         if count:
             rows = torch.arange(count, device=logits.device) * len(logits) // count

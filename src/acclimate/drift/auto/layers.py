@@ -5,7 +5,7 @@ taken instead, only calibration images can tell.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,22 +56,29 @@ def references(network: Network, calibration: Mapping[str, Tensor]) -> dict[Site
 
 
 def moments(values: Tensor) -> tuple[Tensor, Tensor]:
-    """Each image's mean and mean square, (N, C), of (N, C, ...) `values`."""
+    """Each image's mean and variance, (N, C), of (N, C, ...) `values`."""
+    if len(values) == 1 and values.ndim == 4 and values.dtype == torch.float32:
+        # A camera's single frame: one kernel in place of five, since their overhead is most of the cost.
+        mean, variance = torch.batch_norm_update_stats(values, None, None, 0.0)
+        return mean[None], variance[None]
     values = values.flatten(2) if values.ndim > 2 else values[..., None]
     if values.shape[2] >= 2 * _POSITIONS:
         # An odd step does not fall in with the period of a strided layer or a JPEG block.
         values = values[..., :: values.shape[2] // _POSITIONS | 1]
     values = values.float()
-    return values.mean(2), (values * values).mean(2)
+    mean = values.mean(2)
+    return mean, (values * values).mean(2).addcmul_(mean, mean, value=-1)
 
 
 @contextmanager
 def editing(sites: Iterable[Site], edit: Edit) -> Iterator[None]:
     """Inside, the activations at each site pass through `edit`."""
-    with ExitStack() as hooks:
-        for site in sites:
-            hooks.enter_context(_attach(site, edit))
+    hooks = [_attach(site, edit) for site in sites]
+    try:
         yield
+    finally:
+        for hook in hooks:
+            hook.remove()
 
 
 def _attach(site: Site, edit: Edit) -> Any:
@@ -87,11 +94,6 @@ def _attach(site: Site, edit: Edit) -> Any:
     return site.layer.register_forward_hook(after)
 
 
-def along_channels(values: Tensor, like: Tensor) -> Tensor:
-    """(N, C) `values`, shaped to broadcast over `like`."""
-    return values.to(like.dtype).view(*values.shape, *[1] * (like.ndim - 2))
-
-
 class SourceMoments:
     """Measures the moments of calibration images at every site."""
 
@@ -100,7 +102,8 @@ class SourceMoments:
         self._rows: dict[str, int] = {}
 
     def __call__(self, site: Site, values: Tensor) -> Tensor:
-        sums = torch.stack(moments(values)).double().sum(1)
+        mean, variance = (each.double() for each in moments(values))
+        sums = torch.stack([mean, variance + mean**2]).sum(1)
         self._sums[site.name] = self._sums.get(site.name, 0) + sums
         self._rows[site.name] = self._rows.get(site.name, 0) + len(values)
         return values

@@ -24,7 +24,7 @@ class Mirror:
     def __init__(self, classes: int, device: torch.device) -> None:
         self._leads = torch.zeros(_BINS + 1, device=device)
         self._tests = torch.zeros(2, classes, device=device)
-        self._credit = torch.zeros((), device=device)
+        self._credit = torch.zeros(())
 
     def safe(self) -> Tensor:
         """Which classes, (C,), look the same in a mirror."""
@@ -38,7 +38,7 @@ class Mirror:
         lead, best = top.values[:, 0] - top.values[:, 1], top.indices[:, 0]
         rate = _SETTLED_TEST_RATE if safe.float().mean() > 0.5 else _TEST_RATE
         tested = self._choose_tests(best, lead >= _SURE, rate)
-        unsure = self._least_sure(lead, share - len(tested) / max(len(logits), 8)) & safe[top.indices].all(1)
+        unsure = self._least_sure(lead, share - len(tested) / max(len(logits), 32)) & safe[top.indices].all(1)
         chosen = torch.cat([tested, unsure.nonzero()[:, 0]])
         if not len(chosen):
             return logits
@@ -47,23 +47,23 @@ class Mirror:
         # A test fails in full where the mirror is sure of another class. It never changes an answer.
         deficit = tests.amax(1) - tests.gather(1, best[tested, None])[:, 0]
         failure = (deficit / _SURE).clamp_max(1)
-        self._tests.index_add_(1, best[tested], torch.stack([(failure == 0).float(), failure]))
+        self._tests = self._tests.index_add(1, best[tested], torch.stack([(failure == 0).float(), failure]))
         return logits.index_put((unsure,), (logits[unsure] + second) / 2)
 
     def _least_sure(self, lead: Tensor, share: float) -> Tensor:
         bins = (lead * (_BINS / _UNSURE)).nan_to_num(_BINS).clamp(0, _BINS).long()
-        self._leads *= (1 - 1 / _LIFE) ** len(lead)
-        self._leads += torch.bincount(bins, minlength=_BINS + 1)
+        self._leads = self._leads * (1 - 1 / _LIFE) ** len(lead) + torch.bincount(bins, minlength=_BINS + 1)
         below = self._leads.cumsum(0)
         return (below[bins] <= share * below[-1]) & (bins < _BINS)
 
     def _choose_tests(self, best: Tensor, sure: Tensor, rate: float) -> Tensor:
         """Sure images of the classes that have been tested least."""
-        done = self._tests.sum(0)[best]
-        self._credit += rate * len(best)
-        candidates = (sure & (done < _ENOUGH_TESTS)).nonzero()[:, 0]
-        chosen = candidates[done[candidates].argsort(stable=True)][: int(self._credit)]
-        self._credit.sub_(len(chosen)).clamp_(max=8)
+        credit, chosen = float(self._credit) + rate * len(best), best[:0]
+        if credit >= 1:
+            done = self._tests.sum(0)[best]
+            candidates = (sure & (done < _ENOUGH_TESTS)).nonzero()[:, 0]
+            chosen = candidates[done[candidates].argsort(stable=True)][: int(credit)]
+        self._credit = torch.tensor(min(credit - len(chosen), 8))
         return chosen
 
     def tensors(self) -> dict[str, Tensor]:

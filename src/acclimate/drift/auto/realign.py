@@ -10,14 +10,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from acclimate.drift.auto.layers import Site, along_channels, editing, moments
+from acclimate.drift.auto.layers import Site, editing, moments
 from acclimate.drift.auto.memory import SLOTS, View
 from acclimate.drift.auto.shrinkage import Belief, Layout, believe
 from acclimate.models.network import Network
 
 _EPSILON = 1e-5  # BatchNorm's own
 
-Corrections = dict[Site, tuple[Tensor, Tensor]]  # the (N, C) gain and offset at each site
+Corrections = dict[Site, tuple[Tensor, Tensor]]  # the (N, C, 1, 1) gain and offset at each site that has any
 
 
 class Pass(NamedTuple):
@@ -37,19 +37,20 @@ class _Span:
     def __init__(self, source: list[Tensor], device: torch.device) -> None:
         self.layout = Layout([each.shape[1] for each in source], device)
         self._mean, variance = torch.cat(source, 1)
-        self._deviation = (variance + _EPSILON).sqrt()
+        self._variance = variance + _EPSILON
+        self._deviation = self._variance.sqrt()
 
-    def standardize(self, mean: Tensor, square: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def standardize(self, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each image's mean and mean square in the source's units, and each site's mean of the squared means."""
         centre = (mean - self._mean).div_(self._deviation)
         offset = centre.square()
-        variance = torch.addcmul(square, mean, mean, value=-1).add_(_EPSILON)
-        return centre, torch.addcdiv(offset, variance, self._deviation.square()), self.layout.mean(offset)
+        return centre, torch.addcdiv(offset, variance + _EPSILON, self._variance), self.layout.mean(offset)
 
     def correction(self, belief: Belief) -> tuple[Tensor, Tensor]:
         """The gain and offset in the network's own units."""
         centre = torch.addcmul(self._mean, belief.centre, self._deviation)
-        return belief.gain, torch.addcmul(self._mean, belief.gain, centre, value=-1)
+        offset = torch.addcmul(self._mean, belief.gain, centre, value=-1)
+        return belief.gain[..., None, None], offset[..., None, None]
 
 
 class Realigner:
@@ -65,12 +66,12 @@ class Realigner:
         self.sums = torch.zeros(SLOTS + 1, sum(self._columns), device=network.device)
 
     def run(self, batch: Tensor, view: View, risks: Tensor, *, together: bool) -> Pass:
-        """Correct `batch` by the sums and, if `together`, by its own images too. `risks` is (N + 1, sites).
+        """Correct `batch` by the sums and, if `together`, by its own images too. `risks` is what `risk` gives.
 
         Counting the batch in takes a decision at each site, on the way. Without, one serves them all.
         """
         if self._all is None:
-            return Pass(self._network(batch), risks[:-1, :0], risks[:, :0], risks[:, :0], 0.0, {})
+            return Pass(self._network(batch), risks[:-2, :0], risks[:-1, :0], risks[:-1, :0], 0.0, {})
         return (
             self._together(batch, view, risks) if together else self._by_sums(self._all, batch, view, risks)
         )
@@ -84,25 +85,27 @@ class Realigner:
                 gain, offset = gain[chosen], offset[chosen]
             return _correct(values, gain, offset)
 
-        with editing(self._sites[:depth], edit):
+        with editing([site for site in self._sites[:depth] if site in first.corrections], edit):
             return self._network(batch)
 
     def _by_sums(self, span: _Span, batch: Tensor, view: View, risks: Tensor) -> Pass:
         pooled = (view.earlier() @ self.sums).split_with_sizes(self._columns, 1)
         belief = believe(span.layout, pooled[0], pooled[1], pooled[2], risks, 0.0)
-        gains, offsets = (each.split_with_sizes(self._widths, 1) for each in span.correction(belief))
-        corrections = dict(zip(self._sites, zip(gains, offsets, strict=True), strict=True))
-        measured = []
+        size, measured = float(belief.size.mean()), []
+        corrections: Corrections = {}
+        if size:
+            gains, offsets = (each.split_with_sizes(self._widths, 1) for each in span.correction(belief))
+            corrections.update(zip(self._sites, zip(gains, offsets, strict=True), strict=True))
 
         def edit(site: Site, values: Tensor) -> Tensor:
             measured.append(moments(values))
-            return _correct(values, *corrections[site])
+            return _correct(values, *corrections[site]) if size else values
 
         with editing(self._sites, edit):
             logits = self._network(batch)
-        mean, square = (torch.cat(each, 1) for each in zip(*measured, strict=True))
-        rows = torch.cat(span.standardize(mean, square), 1)
-        return Pass(logits, rows, belief.shift, belief.spread, float(belief.size.mean()), corrections)
+        mean, variance = (torch.cat(each, 1) for each in zip(*measured, strict=True))
+        rows = torch.cat(span.standardize(mean, variance), 1)
+        return Pass(logits, rows, belief.shift, belief.spread, size, corrections)
 
     def _together(self, batch: Tensor, view: View, risks: Tensor) -> Pass:
         old, new = view.reader()
@@ -119,6 +122,8 @@ class Realigner:
             mean, square, between = (torch.addmm(a, new, b) for a, b in zip(known, rows[-1], strict=True))
             opened = beliefs[-1].opened if beliefs else 0.0
             beliefs.append(believe(span.layout, mean, square, between, risks[:, column], opened))
+            if not beliefs[-1].opened:
+                return values
             corrections[site] = span.correction(beliefs[-1])
             return _correct(values, *corrections[site])
 
@@ -130,4 +135,7 @@ class Realigner:
 
 
 def _correct(values: Tensor, gain: Tensor, offset: Tensor) -> Tensor:
-    return torch.addcmul(along_channels(offset, values), values, along_channels(gain, values))
+    if values.ndim != 4 or values.dtype != gain.dtype:
+        shape = *gain.shape[:2], *[1] * (values.ndim - 2)
+        gain, offset = gain.to(values.dtype).reshape(shape), offset.to(values.dtype).reshape(shape)
+    return torch.addcmul(offset, values, gain)

@@ -19,16 +19,17 @@ from acclimate.drift.auto.concentration import Concentration
 from acclimate.drift.auto.layers import Site
 from acclimate.drift.auto.memory import SLOTS, View
 from acclimate.drift.auto.realign import Realigner
+from acclimate.drift.auto.shrinkage import risk
 from acclimate.drift.losses import energy
 from acclimate.models.network import Network
 
 _FEWEST, _MOST = 16, 48  # images in the sums: when their verdict is clear, and when it is not
-_SLOWER = 0.4  # These images are dear, so their sums fade by this power of the rate.
-_CAUTION = 0.3  # for chance alone
-_BORDER = -0.1  # between drift and a class, in the energy's mean gain over its root mean square
+_SLOWER = 0.55  # These images are dear, so their sums fade by this power of the rate.
+_FADED = 0.01  # images
+_CHANCE = 0.4  # over the number of images, the κ that the scout assumes
 _LARGE = 0.1  # a correction, above which the second sign is looked for
 _SHALLOWEST = 0.25  # of the sites
-_MARGIN = 3.0  # Even those hide some of a class.
+_ALIKE = 0.3  # the κ that one class keeps under those
 
 
 class Report(NamedTuple):
@@ -48,6 +49,9 @@ class Scout:
 
     def __init__(self, network: Network, source: Mapping[Site, Tensor], usual: Tensor | None) -> None:
         self._network, self._sites = network, len(source)
+        # On the energy's mean gain over its root mean square. With many classes drift shows more clearly, and
+        # taking a class away by mistake does more harm.
+        self._bar = 0.2 * max(0, math.log(network.num_classes / 10)) - 0.1
         self._realigner = Realigner(network, source)
         self._concentration = Concentration(network, usual)
         # Of 1, the gain in energy, its square, and 1 where the second sign was looked for.
@@ -55,16 +59,17 @@ class Scout:
 
     def fade(self, view: View) -> None:
         """Let time pass."""
-        keep = view.keep[:, None] ** _SLOWER
-        for sums in self.tensors().values():
-            sums *= keep
+        if self._sums[-1, 0] > _FADED:
+            keep = view.keep[:, None] ** _SLOWER
+            self._sums, self._realigner.sums = self._sums * keep, self._realigner.sums * keep
+            self._concentration.sums = self._concentration.sums * keep
 
     def visit(self, batch: Tensor, view: View, rows: Tensor) -> int:
         """Run the `rows` of `batch` and add them to the sums. Returns how many images went through."""
         members, weights = view.members[:, rows], view.weights[F.pad(rows, (0, 1), value=-1)]
         counts = self._sums[:, 0] + members.sum(1)
         own = view._replace(weights=weights, members=members, keep=torch.ones_like(counts), counts=counts)
-        risks = _CAUTION / (weights @ counts)[:, None].clamp_min(1)
+        risks = risk(_CHANCE / (weights @ counts)[:, None].clamp_min(1))
         images = batch[rows]
         run = self._realigner.run(images, own, risks.expand(-1, self._sites), together=True)
         self._realigner.sums = own.join(self._realigner.sums, run.rows)
@@ -82,10 +87,10 @@ class Scout:
         count, total, square, shallow = self._sums[-1].tolist()
         if count < _FEWEST / 2:
             return Report(1.0, 1.0, True)
-        score = total / math.sqrt(square + 1e-12) - _BORDER * math.sqrt(count)  # in standard errors
+        score = total / math.sqrt(square + 1e-12) - self._bar * math.sqrt(count)  # in standard errors
         length = float(self._concentration.sums[-1].square().sum())
-        by_variety = min(1.0, _MARGIN * (max(length - shallow, 0) + 4) / (shallow**2 + 4))
-        unclear = -1 < score < 1.5 or 0.05 < by_variety < 0.9
+        by_variety = min(1.0, ((max(length - shallow, 0) + 4) / (shallow**2 + 4) / _ALIKE) ** 2)
+        unclear = -1 < score < 1.5 or 0.02 < by_variety < 0.9
         wanted = count < _FEWEST or (count < _MOST and unclear)
         return Report(math.exp(min(0, 1 - 3 * score)), by_variety, wanted)
 

@@ -19,8 +19,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_LEAST_CAUTION, _CAUTION_SLOPE, _MOST_CAUTION = 0.1, 12.0, 2.0
-_FLOOR = 0.003  # a shift that a network's own training images can show
+_LEAST_CAUTION, _MOST_CAUTION = 0.15, 3.0
+_TELLING = 0.033  # the o at which the caution has grown by 1
+_FLOOR = 0.002  # a shift that a network's own training images can show
 _UNSEEN_SPREAD = 0.15  # the part of B that lies in the variances, which is not measured
 _LEAST_VARIANCE = 0.003  # bounds the gain at about 18
 
@@ -61,9 +62,13 @@ class Belief(NamedTuple):
 
 
 def risk(concentration: Tensor) -> Tensor:
-    """c(o)·o: the shift that classes and chance can explain, in units of B."""
+    """The shift that classes and chance can explain, in units of B, for a κ of shape (N + 1, sites).
+
+    The result is c(o)·o, and then one more row: the stream's, at the greatest caution, for the gate.
+    """
     odds = concentration / (1 - concentration).clamp_min(1e-4)
-    return (_LEAST_CAUTION + _CAUTION_SLOPE * odds).clamp_max(_MOST_CAUTION) * odds
+    caution = (_LEAST_CAUTION + (odds / _TELLING) ** 2).clamp_max(_MOST_CAUTION)
+    return torch.cat([caution * odds, _MOST_CAUTION * odds[-1:]])
 
 
 def believe(
@@ -77,10 +82,10 @@ def believe(
     offset = mean.square()
     found = torch.stack([mean, (square - offset).clamp_min_(_LEAST_VARIANCE).log_().mul_(0.5**0.5)])
     shift, spread = layout.size(found), between - layout.mean(offset) + _UNSEEN_SPREAD
-    explained = risks * spread
+    explained = risks[:-1] * spread
 
     stream_trust = _trust(shift[-1], explained[-1])
-    opened = _gate(stream_trust, shift[-1]).clamp_min(opened)
+    opened = _gate(shift[-1], risks[-1] * spread[-1]).clamp_min(opened)
     own, common = found[:, :-1], found[:, -1:] * layout.repeat(stream_trust)
     from_common = layout.size(own - common)
     start = common * layout.repeat(from_common < shift[:-1])
@@ -93,8 +98,8 @@ def change(shift: Tensor, spread: Tensor, before: Tensor, after: Tensor) -> floa
     """About how large a shift other risks would add to a correction, or (below 0) take from it."""
     shares = []
     for risks in (before, after):
-        trusted = _trust(shift, risks * spread)
-        shares.append(trusted[:-1].maximum(trusted[-1]) * _gate(trusted[-1], shift[-1]))
+        trusted = _trust(shift, risks[:-1] * spread)
+        shares.append(trusted[:-1].maximum(trusted[-1]) * _gate(shift[-1], risks[-1] * spread[-1]))
     gap = shares[1] - shares[0]
     return float((gap * gap.abs() * shift[:-1]).sum()) / max(1, gap.numel())
 
@@ -103,6 +108,6 @@ def _trust(shift: Tensor, explained: Tensor) -> Tensor:
     return (1 - explained / shift.clamp_min(1e-12)).clamp_min_(0)
 
 
-def _gate(stream_trust: Tensor, stream_shift: Tensor) -> Tensor:
-    """Images that look alike share some content, so none is corrected until the whole stream has shifted."""
-    return (stream_trust - _FLOOR / stream_shift.clamp_min(1e-12)).mul_(2).clamp_(0, 1).cummax(0).values
+def _gate(shift: Tensor, explained: Tensor) -> Tensor:
+    """Nothing is corrected before the first site at which the whole stream has shifted beyond doubt."""
+    return _trust(shift, explained + _FLOOR).mul_(2).clamp_max_(1).cummax(0).values

@@ -28,15 +28,15 @@ class Watch:
         self._chances = torch.zeros(2, classes, device=device)  # Σ w·p
         self._own = torch.zeros(3, device=device)  # Σ w²·‖p‖² for each model, and Σ w²
         self._gaps = torch.zeros(3, device=device)  # Σ w, Σ w·d and Σ w·d², d being the gap in sureness
-        self._credit = torch.zeros((), device=device)
+        self._credit = torch.zeros(())
 
     def compare(self, logits: Tensor, frozen: Callable[[Tensor], Tensor]) -> bool:
         """Run `frozen(rows)` on the images that are due. Returns whether any were."""
-        self._credit += _RATE * len(logits)
+        self._credit = self._credit + _RATE * len(logits)
         count = int(self._credit)
         if not count:
             return False
-        self._credit -= count
+        self._credit = self._credit - count
         rows = torch.arange(count, device=logits.device) * len(logits) // count
         chances = torch.stack([logits[rows], frozen(rows)]).softmax(2)
         sureness = torch.cat([chances.square().sum(2), chances.new_ones(1, count)])
