@@ -1,8 +1,8 @@
 """What `auto` promises, on streams of toy images."""
 
 import pytest
-import toys
 import torch
+import toys
 from torch import nn
 
 import acclimate
@@ -70,6 +70,12 @@ def test_a_return_to_clean_images_and_blank_frames_do_no_harm():
     for clean in (slice(400, 800), slice(1000, 1400)):
         assert wrong[clean].mean() <= frozen[clean].mean() + 0.01
     assert kinds(adapter).index("drift") < kinds(adapter).index("steady") and "dropped" not in kinds(adapter)
+
+
+def test_one_frame_of_garbage_spoils_no_others():
+    images, labels = toys.shuffled(512, 4)
+    images[130] *= 1e8
+    assert loss_to_frozen(images, labels).mean() <= 0.01
 
 
 def test_interleaved_conditions_are_kept_apart():

@@ -4,9 +4,9 @@ import copy
 
 import numpy as np
 import pytest
-import toys
 import torch
 import torch.nn.functional as F
+import toys
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn

@@ -4,8 +4,8 @@ import copy
 
 import pytest
 import safetensors.torch
-import toys
 import torch
+import toys
 from torch import nn
 
 import acclimate

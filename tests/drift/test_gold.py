@@ -3,9 +3,9 @@
 import copy
 
 import pytest
-import toys
 import torch
 import torch.nn.functional as F
+import toys
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn

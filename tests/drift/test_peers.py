@@ -5,9 +5,9 @@ import math
 
 import pytest
 import timm
-import toys
 import torch
 import torch.nn.functional as F
+import toys
 from torch import nn
 
 import acclimate

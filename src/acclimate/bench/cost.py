@@ -26,7 +26,7 @@ def timed(call: Callable[[Tensor], T], batch: Tensor) -> tuple[T, float]:
 
 
 def plain_pass(network: Network) -> Callable[[Tensor], Any]:
-    """One pass: the model as a user runs it today, eagerly, in the default memory format, with no gradient."""
+    """One pass: the model as a user runs it: eager, in the default memory format, with no gradient."""
     module = weights.snapshot(network.module, network.fingerprint, network.device, channels_last=False)
     return torch.no_grad()(lambda batch: module(batch.to(network.dtype)))
 

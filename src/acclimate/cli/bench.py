@@ -49,8 +49,9 @@ def drift(
         list[str] | None,
         _many(
             "NAME",
-            "continual, gradual, mixed, sorted, skewed, bursts, blanks, laps, return, clean, or clean-sorted, "
-            "-skewed, -bursts, -blanks. Default: continual, sorted, mixed and, with clean images, clean-sorted.",
+            "continual, gradual, mixed, sorted, skewed, bursts, blanks, laps, return, clean, or "
+            "clean-sorted, -skewed, -bursts, -blanks. Default: continual, sorted, mixed and, with clean "
+            "images, clean-sorted.",
         ),
     ] = None,
     domain: Annotated[

@@ -193,8 +193,8 @@ class Adapter(Generic[S]):
         except pydantic.ValidationError as error:
             first = error.errors()[0]
             raise AcclimateError(
-                f"The setting {first['loc'][0]}={first['input']!r} does not suit {self.method}: {first['msg']}. "
-                f"Its settings are: {', '.join(self.schema.model_fields) or 'none'}."
+                f"The setting {first['loc'][0]}={first['input']!r} does not suit {self.method}: "
+                f"{first['msg']}. Its settings are: {', '.join(self.schema.model_fields) or 'none'}."
             ) from None
 
     def _check(self, batch: Tensor) -> None:

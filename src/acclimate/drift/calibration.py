@@ -76,7 +76,7 @@ class _Summary:
             ):
                 raise AcclimateError(
                     f"Calibration labels must be one whole number under {len(self.counts)} for each of the "
-                    f"{len(images)} images, not {labels.flatten()[:8].tolist()} of shape {tuple(labels.shape)}."
+                    f"{len(images)} images, not {labels.tolist()}."
                 )
             labels = labels.to(guesses)
             guesses = labels.where(labels >= 0, guesses)

@@ -1,7 +1,8 @@
 """CoTTA (Wang et al., CVPR 2022).
 
 The teacher's logits are both the answer and the student's target. Where the source model is unsure of the
-batch they are averaged over many views. After each step a few weights, drawn at random, go back to the source's.
+batch they are averaged over many views. After each step a few weights, drawn at random, go back to the
+source's.
 """
 
 from typing import Literal
@@ -18,9 +19,9 @@ from acclimate.images.views import augment
 
 
 class CottaSettings(TrainingSettings):
-    """Published for CIFAR-10 / CIFAR-100 / ImageNet: confidence 0.92 / 0.72 / 0.1, restore 0.01 / 0.01 / 0.001.
+    """Published for CIFAR-10 / CIFAR-100 / ImageNet: confidence 0.92 / 0.72 / 0.1.
 
-    ImageNet also has loss="symmetric", optimizer="sgd" and lr=0.01.
+    ImageNet also has restore=0.001, loss="symmetric", optimizer="sgd" and lr=0.01.
     """
 
     confidence: float = Field(0.72, ge=0, le=1)

@@ -27,7 +27,7 @@ _LAYERS: dict[str, Layers] = {"scale": lambda _: False, "norm": is_norm, "all": 
 
 
 class GoldSettings(TrainingSettings):
-    """The authors' settings for CIFAR. For ImageNet they use rank 256, agop_rate 0.02, contrastive_weight 2."""
+    """The authors' settings for CIFAR. For ImageNet: rank 256, agop_rate 0.02, contrastive_weight 2."""
 
     train: Literal["scale", "norm", "all"] = "norm"  # what learns besides S
     rank: int = Field(64, ge=1)  # r

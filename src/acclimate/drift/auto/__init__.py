@@ -1,9 +1,9 @@
 """`auto`: correct as much of a stream's shift as its mix of classes can't explain. It takes no gradients.
 
-Each image is placed by its `signature` among the recent ones in `memory`. The network runs once, while `realign`
-moves its layers back towards the source's moments, as far as the `corrector` allows. A network with no moments to
-go by gets `filters` instead. Under drift, unsure images get a second look in the `mirror`. `watch` compares a few
-with the frozen model, and `monitor` turns all that into events.
+Each image is placed by its `signature` among the recent ones in `memory`. The network runs once, while
+`realign` moves its layers back towards the source's moments, as far as the `corrector` allows. A network
+with no moments to go by gets `filters` instead. Under drift, unsure images get a second look in the
+`mirror`. `watch` compares a few with the frozen model, and `monitor` turns all that into events.
 """
 
 from collections.abc import Iterable
@@ -31,7 +31,7 @@ _SETTLED = 32  # images, before the mix of classes is reported
 class AutoSettings(Settings):
     """`auto` is meant to run as it is."""
 
-    effort: float = Field(0.42, ge=0, le=1)  # the largest share of the images to run a second time
+    effort: float = Field(0.42, ge=0, le=1)  # about the largest share of the images to run a second time
     mirror: bool = True
 
 
@@ -125,7 +125,7 @@ class Auto(Adapter[AutoSettings]):
             if self._monitor.state.rest:
                 self._forget()
                 return self.network(batch)
-        # Without moments there is no telling whether the images have drifted, so the second look is always on.
+        # Without moments nothing tells whether the images have drifted, so the second look is always on.
         if self.settings.mirror and self._is_image and (drifting or corrector.blind):
             return self._mirror.refine(run.logits, lambda rows: again(shown[rows].flip(-1), rows), effort)
         return run.logits

@@ -1,9 +1,9 @@
 """How far the stream is from the source's mix of classes.
 
 A prediction p becomes a unit vector u ∝ p·Ŵ, where Ŵ holds the head's centred unit rows, so that similar
-classes point the same way. The concentration is κ = ‖mean u − ū‖², where ū is the calibration images' mean, or 0
-for an even mix. It is 1 for one class, about 1/m for m unrelated classes, and about 1/n for n images drawn
-from the source's mix.
+classes point the same way. The concentration is κ = ‖mean u − ū‖², where ū is the calibration images' mean,
+or 0 for an even mix. It is 1 for one class, about 1/m for m unrelated classes, and about 1/n for n images
+drawn from the source's mix.
 """
 
 import torch

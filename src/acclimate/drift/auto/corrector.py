@@ -1,9 +1,10 @@
 """Settle how much of a batch's shift to correct.
 
-The trust depends on the concentration κ, which is known only from the predictions, which depend on the trust.
-Left alone, that loop has two traps. A collapsed model looks like one class, so nothing is corrected. And one class
-that has been corrected away looks varied, so it stays corrected. The scout gives a ceiling on κ against the
-first, the frozen model gives a floor against the second, and a batch that moves κ much is run again.
+The trust depends on the concentration κ, which is known only from the predictions, which depend on the
+trust. Left alone, that loop has two traps. A collapsed model looks like one class, so nothing is corrected.
+And one class that has been corrected away looks varied, so it stays corrected. The scout gives a ceiling on
+κ against the first, the frozen model gives a floor against the second, and a batch that moves κ much is run
+again.
 """
 
 from collections.abc import Mapping
@@ -17,8 +18,8 @@ from acclimate.drift.auto.concentration import Concentration
 from acclimate.drift.auto.layers import find_sites, references
 from acclimate.drift.auto.memory import View
 from acclimate.drift.auto.realign import Pass, Realigner
-from acclimate.drift.auto.shrinkage import change, risk
 from acclimate.drift.auto.scout import Report, Scout
+from acclimate.drift.auto.shrinkage import change, risk
 from acclimate.drift.losses import energy
 from acclimate.models.network import Network
 
@@ -81,18 +82,16 @@ class Corrector:
                     floor = self._floor(batch, view, run, order[:_SAMPLE])
                     checked += len(order[:_SAMPLE])
 
-            used, risks = risks, self._risks(found, report, floor) if traces is not None else risks
+            used = risks
+            if traces is not None:
+                risks = self._risks(found, report, floor)
+            # The scout is dear, so it waits until the correction has stopped growing by itself.
             if _pull(run, used, risks, traces) > 0 and not lowered:
                 continue
             rows = self._for_scout(run, found, report, order) if view.counts[-1] >= _SAMPLE else order[:0]
             if len(rows):
                 checked += self._scout.visit(batch, view, rows)
-                held, report = report.ceiling, self._scout.report()._replace(wanted=False)
-                if report.ceiling < held / 2 and held > _NARROW:
-                    before = view.counts - view.members.sum(1)
-                    self.realigner.sums = self._scout.hand_over(
-                        self.realigner.sums, before / view.keep.clamp_min(1e-9)
-                    )
+                report = self._hear_scout(view, report)
                 risks = self._risks(found, report, floor)
             pull = _pull(run, used, risks, traces)
             if not pull or (lowered and pull > 0 and not len(rows)):
@@ -126,6 +125,14 @@ class Corrector:
         elif run.size < _SURPRISE:
             return order[:0]
         return order[: _SAMPLE + _SAMPLE // 2]
+
+    def _hear_scout(self, view: View, before: Report) -> Report:
+        """The scout's new report. If it lets the correction start, the sums take over the scout's moments."""
+        report = self._scout.report()._replace(wanted=False)
+        if report.ceiling < before.ceiling / 2 and before.ceiling > _NARROW:
+            counts = (view.counts - view.members.sum(1)) / view.keep.clamp_min(1e-9)
+            self.realigner.sums = self._scout.hand_over(self.realigner.sums, counts)
+        return report
 
     def _floor(self, batch: Tensor, view: View, run: Pass, rows: Tensor) -> Tensor:
         """The κ that the batch alone causes in the frozen model, if correcting it weakened the response."""

@@ -1,9 +1,9 @@
 """For networks that store no statistics: mend the image, where the network's response shows that it helps.
 
 Three filters can each be on or off. Now and then an image is run again with one of them switched, and the
-difference in the logits' energy, log Σ exp(z) − mean z, is summed over the images that look alike. A filter is
-on while that difference is clearly positive. One class may like a filter for reasons of its own, so the bar rises
-with the concentration of the predictions that the filter leads to.
+difference in the logits' energy, log Σ exp(z) − mean z, is summed over the images that look alike. A filter
+is on while that difference is clearly positive. One class may like a filter for reasons of its own, so the
+bar rises with the concentration of the predictions that the filter leads to.
 """
 
 from collections.abc import Callable
@@ -48,7 +48,7 @@ def sharpen(batch: Tensor) -> Tensor:
 
 
 def stretch(batch: Tensor, deviation: Tensor) -> Tensor:
-    """Raise the contrast of dull images to a photograph's. `deviation`, (1, C, 1, 1), is the normalisation's."""
+    """Raise a dull image's contrast to a photograph's. `deviation` is the normalisation's, (1, C, 1, 1)."""
     level = batch.mean((2, 3), keepdim=True)
     detail = batch - level
     contrast = (detail.square().mean((2, 3), keepdim=True) * deviation**2).mean(1, keepdim=True).sqrt()
@@ -99,7 +99,7 @@ class Filters:
     def learn(
         self, view: View, evidence: Tensor, logits: Tensor, run: Callable[[Tensor, Tensor], Tensor]
     ) -> float:
-        """Try the filters in most doubt, by `run(rows, on)`. Returns the share of the stream that this takes."""
+        """Try the filters in most doubt, by `run(rows, on)`. Returns the share of the stream so spent."""
         doubt = (evidence - 0.5).abs()
         rate = _SETTLED_TRIAL_RATE + (_TRIAL_RATE - _SETTLED_TRIAL_RATE) * float(
             (doubt < 2).any(1).float().mean()

@@ -16,7 +16,7 @@ from acclimate.models.network import Network
 
 Edit = Callable[["Site", Tensor], Tensor]
 
-DEPTH = 0.9  # The deepest layers hold only what an image shows, and must stay free to say so.
+_DEPTH = 0.9  # The deepest layers hold only what an image shows, and must stay free to say so.
 _POSITIONS = 256  # enough of a large feature map to measure it by
 
 
@@ -40,7 +40,7 @@ def find_sites(network: Network) -> list[Site]:
             continue
         if stored or isinstance(layer, nn.LayerNorm | nn.GroupNorm):
             sites.append(Site(name, layer, stored))
-    return sites[: max(1, int(DEPTH * len(sites)))]
+    return sites[: max(1, int(_DEPTH * len(sites)))]
 
 
 def references(network: Network, calibration: Mapping[str, Tensor]) -> dict[Site, Tensor]:

@@ -1,9 +1,9 @@
 """Running sums over the stream, kept apart for images that look different.
 
 Each slot sums the images whose signatures lie near its centre. An image reads every slot, weighted by a
-Gaussian of the distance, so it sees the recent images that look like it. A slot fades as images like it arrive,
-and hardly otherwise: a condition that comes back finds its sums, and interleaved cameras don't blur together.
-One more slot, the last, sums the whole stream.
+Gaussian of the distance, so it sees the recent images that look like it. A slot fades as images like it
+arrive, and hardly otherwise: a condition that comes back finds its sums, and interleaved cameras don't blur
+together. One more slot, the last, sums the whole stream.
 """
 
 from typing import NamedTuple
@@ -15,14 +15,14 @@ from torch import Tensor
 from acclimate.drift.auto import signature
 
 SLOTS = 24
-BANDWIDTH = 12.0  # the Gaussian's variance
-REACH = 10.0  # an image farther than this from every centre, squared, opens a slot
-LIFE = 90.0  # a slot fades by 1/e over this many images at its centre
-STREAM_LIFE = 128.0
-LONG_LIFE = 4096.0  # and over this many images of any kind
-TREND_LIVES = (12.0, 48.0)
-UNREST = 1.5  # the squared gap between the two trends that chance can cause
-HASTE = 1.0
+_BANDWIDTH = 12.0  # the Gaussian's variance
+_REACH = 10.0  # an image farther than this from every centre, squared, opens a slot
+_LIFE = 90.0  # a slot fades by 1/e over this many images at its centre
+_LONG_LIFE = 4096.0  # and over this many images of any kind
+_STREAM_LIFE = 128.0  # the last slot's
+_TREND_LIVES = (12.0, 48.0)
+_UNREST = 1.5  # the squared gap between the two trends that chance can cause
+_MOST_HASTE = 8.0
 
 
 class View(NamedTuple):
@@ -74,20 +74,20 @@ class Memory:
         spare = counts[:-1].clone()
         for _ in range(SLOTS // 4):
             gap, stranger = distances.amin(1).max(0)
-            if gap <= REACH:
+            if gap <= _REACH:
                 break
             slot = spare.argmin()
             centres[slot], counts[slot], spare[slot] = looks[stranger], 0, torch.inf
             distances[:, slot] = _distances(looks, centres[slot][None])[:, 0]
 
         members = F.pad(F.one_hot(distances.argmin(1), SLOTS).T.float(), (0, 0, 0, 1), value=1)
-        near = (-distances / (2 * BANDWIDTH)).exp().sum(0)
+        near = (-distances / (2 * _BANDWIDTH)).exp().sum(0)
         # When the whole stream's look changes, what came before fades sooner.
-        rates = 1 - (-len(looks) / looks.new_tensor(TREND_LIVES)[:, None]).exp()
+        rates = 1 - (-len(looks) / looks.new_tensor(_TREND_LIVES)[:, None]).exp()
         trend = self.trend.lerp(looks.mean(0), rates.where(self.counts[-1] > 0, 1))
-        haste = 1 + HASTE * ((trend[0] - self.trend[1]).square().sum() - UNREST * redundancy).clamp(0, 8)
-        age = F.pad(near / (LIFE * redundancy), (0, 1), value=len(looks) / STREAM_LIFE)
-        keep = (-haste * age - len(looks) / LONG_LIFE).exp() * (counts > 1e-3)
+        haste = 1 + ((trend[0] - self.trend[1]).square().sum() - _UNREST * redundancy).clamp(0, _MOST_HASTE)
+        age = F.pad(near / (_LIFE * redundancy), (0, 1), value=len(looks) / _STREAM_LIFE)
+        keep = (-haste * age - len(looks) / _LONG_LIFE).exp() * (counts > 1e-3)
         counts, kept = counts * keep + members.sum(1), (counts * keep)[:-1, None]
         centres = (centres * kept + members[:-1] @ looks) / counts[:-1, None].clamp_min(1e-20)
         return View(_weights(_distances(looks, centres)), members, keep, counts, centres, trend)
@@ -106,6 +106,6 @@ def _distances(looks: Tensor, centres: Tensor) -> Tensor:
 
 
 def _weights(distances: Tensor) -> Tensor:
-    weights = F.pad((-distances.clamp_max(400) / (2 * BANDWIDTH)).exp(), (0, 1, 0, 1))
+    weights = F.pad((-distances.clamp_max(400) / (2 * _BANDWIDTH)).exp(), (0, 1, 0, 1))
     weights[-1, -1] = 1
     return weights

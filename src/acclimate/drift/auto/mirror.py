@@ -1,7 +1,7 @@
 """A second look, in the mirror, at the images that the model is least sure of.
 
-That is only right for classes that look the same in a mirror, which arrows, digits and left and right hands do
-not. So a few sure images are mirrored as well, only to see whether their class survives it.
+That is only right for classes that look the same in a mirror, which arrows, digits and left and right hands
+do not. So a few sure images are mirrored as well, only to see whether their class survives it.
 """
 
 from collections.abc import Callable
@@ -33,7 +33,7 @@ class Mirror:
         return torch.where(usual, passed + 0.5 >= failed, passed >= 3 + 6 * failed)
 
     def refine(self, logits: Tensor, mirrored: Callable[[Tensor], Tensor], share: float) -> Tensor:
-        """Average the unsure rows of `logits` with `mirrored(rows)`, for about `share` of the stream at most."""
+        """Average the unsure rows of `logits` with `mirrored(rows)`, for up to `share` of the stream."""
         top, safe = logits.topk(2), self.safe()
         lead, best = top.values[:, 0] - top.values[:, 1], top.indices[:, 0]
         rate = _SETTLED_TEST_RATE if safe.float().mean() > 0.5 else _TEST_RATE

@@ -16,6 +16,7 @@ from acclimate.drift.auto.shrinkage import Belief, Layout, believe
 from acclimate.models.network import Network
 
 _EPSILON = 1e-5  # BatchNorm's own
+_WILD = 100.0  # deviations. One frame of garbage counts for no more, so that the sums recover from it.
 
 Corrections = dict[Site, tuple[Tensor, Tensor]]  # the (N, C, 1, 1) gain and offset at each site that has any
 
@@ -41,10 +42,11 @@ class _Span:
         self._deviation = self._variance.sqrt()
 
     def standardize(self, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Each image's mean and mean square in the source's units, and each site's mean of the squared means."""
-        centre = (mean - self._mean).div_(self._deviation)
+        """Each image's mean and mean square in the source's units, and each site's mean squared mean."""
+        centre = (mean - self._mean).div_(self._deviation).clamp_(-_WILD, _WILD)
         offset = centre.square()
-        return centre, torch.addcdiv(offset, variance + _EPSILON, self._variance), self.layout.mean(offset)
+        square = torch.addcdiv(offset, variance + _EPSILON, self._variance).clamp_max_(_WILD**2)
+        return centre, square, self.layout.mean(offset)
 
     def correction(self, belief: Belief) -> tuple[Tensor, Tensor]:
         """The gain and offset in the network's own units."""
@@ -66,7 +68,7 @@ class Realigner:
         self.sums = torch.zeros(SLOTS + 1, sum(self._columns), device=network.device)
 
     def run(self, batch: Tensor, view: View, risks: Tensor, *, together: bool) -> Pass:
-        """Correct `batch` by the sums and, if `together`, by its own images too. `risks` is what `risk` gives.
+        """Correct `batch` by the sums and, if `together`, by its own images too. `risks` is from `risk`.
 
         Counting the batch in takes a decision at each site, on the way. Without, one serves them all.
         """
@@ -77,7 +79,7 @@ class Realigner:
         )
 
     def again(self, batch: Tensor, first: Pass, chosen: Tensor, depth: int | None = None) -> Tensor:
-        """The logits of views of the `chosen` images of `first`, under the first `depth` of their corrections."""
+        """The logits of views of `first`'s `chosen` images, under the first `depth` of their corrections."""
 
         def edit(site: Site, values: Tensor) -> Tensor:
             gain, offset = first.corrections[site]

@@ -1,7 +1,7 @@
 """Tell a model that has collapsed from a stream that really is one class.
 
-Either way the predictions are all alike, and little is corrected. The scout runs a few images corrected in full,
-and answers nobody. It knows drift by either of two signs:
+Either way the predictions are all alike, and little is corrected. The scout runs a few images corrected in
+full, and answers nobody. It knows drift by either of two signs:
 
 - The network responds more strongly than when frozen. Taking a class away makes it respond less.
 - The shallowest corrections alone make the predictions varied. Images of one class stay alike under those.
@@ -97,7 +97,7 @@ class Scout:
     def hand_over(self, sums: Tensor, counts: Tensor) -> Tensor:
         """Main `sums` of `counts` images, with the scout's moments in each slot that it has visited.
 
-        A layer's moments depend on the corrections before it, so those from before the scout's word are stale.
+        A layer's moments depend on the corrections before it, so those of a held-back run are stale.
         """
         seen = self._sums[:, :1]
         return torch.where(seen > 0.5, self._realigner.sums * counts[:, None] / seen, sums)

@@ -1,16 +1,16 @@
 """How much of a measured shift to believe.
 
-In units of the source's deviation, let μ and V be a channel's mean and variance over some recent images. Their
-shift is θ = (μ, log V / √2), and its size s is the mean of ‖θ‖² over a layer's channels. Classes differ too, so a
-stream of few classes is shifted without any drift: by about κ·B, where κ is its concentration and B the variance
-between images. With o = κ / (1 − κ), a shift is trusted with
+In units of the source's deviation, let μ and V be a channel's mean and variance over some recent images.
+Their shift is θ = (μ, log V / √2), and its size s is the mean of ‖θ‖² over a layer's channels. Classes
+differ too, so a stream of few classes is shifted without any drift: by about κ·B, where κ is its
+concentration and B the variance between images. With o = κ / (1 − κ), a shift is trusted with
 
     t = max(0, 1 − c(o)·o·B / s)
 
 The caution c grows with o, because a model's mistakes make few classes look more varied than they are.
 
-The whole stream's shift is shrunk towards none. Each image's own, measured on the images that look like it, is then
-shrunk towards the stream's or towards none, whichever is nearer.
+The whole stream's shift is shrunk towards none. Each image's own, measured on the images that look like it,
+is then shrunk towards the stream's or towards none, whichever is nearer.
 """
 
 from collections.abc import Sequence
@@ -76,8 +76,8 @@ def believe(
 ) -> Belief:
     """Shrink N images' shifts, and the stream's in row N.
 
-    `mean` and `square` are the channels' moments. `between`, the mean of the images' squared means, and `risks`
-    have one value a site. `opened` is the gate at the site before these.
+    `mean` and `square` are the channels' moments. `between`, the mean of the images' squared means, and
+    `risks` have one value a site. `opened` is the gate at the site before these.
     """
     offset = mean.square()
     found = torch.stack([mean, (square - offset).clamp_min_(_LEAST_VARIANCE).log_().mul_(0.5**0.5)])

@@ -1,7 +1,7 @@
 """A few numbers that say how an image looks, and little about what it shows.
 
-Noise, blur and compression bend an image's power spectrum; fog and darkness change its contrast and brightness.
-Each number is in units of its usual spread among photographs taken under one condition.
+Noise, blur and compression bend an image's power spectrum; fog and darkness change its contrast and
+brightness. Each number is in units of its usual spread among photographs taken under one condition.
 """
 
 from functools import lru_cache
@@ -19,7 +19,7 @@ _SLOPE_SPREAD, _CONTRAST_SPREAD, _BRIGHTNESS_SPREAD = 0.35, 0.8, 0.14
 
 
 def signature(batch: Tensor, normalization: Normalization | None) -> Tensor:
-    """(N, SIZE): four slopes of the spectrum, the log of the variance, and the brightness where it is known."""
+    """(N, SIZE): four slopes of the spectrum, the log variance, and the brightness where it is known."""
     if batch.ndim != 4:
         return torch.zeros(len(batch), SIZE, device=batch.device)
     grey = batch.float().mean(1)

@@ -1,8 +1,8 @@
 """Compare the adapted model with the frozen one on a few of the same images, without labels.
 
-Two things are measured for each: sureness, the mean of ‖p‖², and sameness, the mean of p·p′ between different
-images. Their difference is how much the predictions tell images apart, which falls with accuracy. It also falls
-when a stream of one class is classified better, so it is never read alone.
+Two things are measured for each: sureness, the mean of ‖p‖², and sameness, the mean of p·p′ between
+different images. Their difference is how much the predictions tell images apart, which falls with accuracy.
+It also falls when a stream of one class is classified better, so it is never read alone.
 """
 
 from collections.abc import Callable
@@ -22,7 +22,7 @@ _COLLAPSE = 0.2  # a gap in sameness
 
 
 class Watch:
-    """Keeps fading sums over the compared images. Row 0 is the adapted model's, and row 1 the frozen one's."""
+    """Keeps fading sums over the compared images. Row 0 is the adapted model's, row 1 the frozen one's."""
 
     def __init__(self, classes: int, device: torch.device) -> None:
         self._chances = torch.zeros(2, classes, device=device)  # Σ w·p
