@@ -58,7 +58,7 @@ def test_steps_match_a_plain_version_of_the_paper():
     basis, scale = torch.linalg.eigh(matrix).eigenvectors.flip(1)[:, :5], torch.zeros(5, requires_grad=True)
     norms = [value for layer in student if isinstance(layer, nn.BatchNorm2d) for value in layer.parameters()]
     optimizer = torch.optim.SGD([scale, *norms], 0.02, momentum=0.9, nesterov=True)
-    adapter = gold(rank=5, optimizer="sgd", lr=0.02, momentum=0.9, confidence=0.7)
+    adapter = gold(rank=5, optimizer="sgd", lr=0.02, momentum=0.9, confidence=0.7, ensemble=True)
     draws = torch.Generator().manual_seed(0)
 
     for batch in toys.fog(toys.shuffled(96, 0)[0]).split(32):

@@ -38,7 +38,7 @@ class GoldSettings(TrainingSettings):
     consistency_weight: float = Field(1.0, ge=0)  # λ_st
     contrastive_weight: float = Field(1.0, ge=0)  # λ_cont
     temperature: float = Field(0.1, gt=0)  # κ
-    ensemble: bool = True  # answer with the mean of student and teacher
+    ensemble: bool = False  # answer with the mean of student and teacher, as the authors' code does
     # The paper's ablation:
     head_start: bool = True  # off: G starts at 0 and V at random
     agop: bool = True
