@@ -54,21 +54,21 @@ def test_normalisation_comes_from_the_caller_or_the_config(module, plain):
     ],
 )
 def test_labelled_calibration(module, given):
-    assert acclimate.adapt(module, "gold", calibration=given).calibration["counts"].tolist() == [3, 2, 1]
+    assert acclimate.adapt(module, "auto", calibration=given).calibration["counts"].tolist() == [3, 2, 1]
 
 
 @pytest.mark.parametrize("given", [IMAGES, IMAGES.split(3), DataLoader(TensorDataset(IMAGES), batch_size=4)])
 def test_unlabelled_calibration(module, given):
-    assert acclimate.adapt(module, "gold", calibration=given).calibration["counts"].sum() == 6
+    assert acclimate.adapt(module, "auto", calibration=given).calibration["counts"].sum() == 6
 
 
 def test_a_calibration_folder_needs_known_preprocessing(module, plain, photos):
-    assert acclimate.adapt(module, "gold", calibration=photos).calibration["counts"].tolist() == [4, 4, 4]
+    assert acclimate.adapt(module, "auto", calibration=photos).calibration["counts"].tolist() == [4, 4, 4]
     with pytest.raises(AcclimateError, match="doesn't state its preprocessing"):
-        acclimate.adapt(plain, "gold", calibration=photos)
+        acclimate.adapt(plain, "auto", calibration=photos)
 
 
 @pytest.mark.parametrize("given", [IMAGES[0], ["a.jpg"], (IMAGES, LABELS[:2]), [], 3])
 def test_unusable_calibration_is_refused(module, given):
     with pytest.raises(AcclimateError, match="alibration"):
-        acclimate.adapt(module, "gold", calibration=given)
+        acclimate.adapt(module, "auto", calibration=given)

@@ -156,7 +156,7 @@ def test_a_newer_format_is_neither_read_nor_changed(tmp_path):
     newer = json.dumps({**json.loads(index.read_text()), "format_version": 2})
     index.write_text(newer)
     for action in (Folder(tmp_path).meta, Folder(tmp_path).rollback, lambda: save(tmp_path, 3)):
-        with pytest.raises(AcclimateError, match=r"format version 2.*Upgrade"):
+        with pytest.raises(AcclimateError, match=r"format version 2.*Install a newer"):
             action()
     assert index.read_text() == newer
 
