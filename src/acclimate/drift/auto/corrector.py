@@ -108,14 +108,14 @@ class Corrector:
         assumed = assumed.maximum((concentration - concentration[-1])[:, None])
         if floor is not None:
             assumed = assumed.maximum(floor[:, None].clamp_max(report.by_variety))
-        return risk(assumed + self._doubt)
+        return risk(assumed + self._doubt, self._network.num_classes)
 
     def _for_scout(self, run: Pass, concentration: Tensor, report: Report, order: Tensor) -> Tensor:
         """The rows whose correction is held back by κ, or goes by the scout's word."""
         if not report.wanted:
             return order[:0]
         if report.ceiling > _NARROW:
-            risks = risk(concentration[:, None])
+            risks = risk(concentration[:, None], self._network.num_classes)
             if (
                 concentration[-1] < _NARROW
                 or change(run.shift, run.spread, risks, torch.zeros_like(risks)) < _WITHHELD

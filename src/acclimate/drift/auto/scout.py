@@ -69,7 +69,7 @@ class Scout:
         members, weights = view.members[:, rows], view.weights[F.pad(rows, (0, 1), value=-1)]
         counts = self._sums[:, 0] + members.sum(1)
         own = view._replace(weights=weights, members=members, keep=torch.ones_like(counts), counts=counts)
-        risks = risk(_CHANCE / (weights @ counts)[:, None].clamp_min(1))
+        risks = risk(_CHANCE / (weights @ counts)[:, None].clamp_min(1), self._network.num_classes)
         images = batch[rows]
         run = self._realigner.run(images, own, risks.expand(-1, self._sites), together=True)
         self._realigner.sums = own.join(self._realigner.sums, run.rows)

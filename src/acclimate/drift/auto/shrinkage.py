@@ -21,6 +21,7 @@ from torch import Tensor
 
 _LEAST_CAUTION, _MOST_CAUTION = 0.15, 3.0
 _TELLING = 0.033  # the o at which the caution has grown by 1
+_MANY = 100  # classes
 _FLOOR = 0.002  # a shift that a network's own training images can show
 _UNSEEN_SPREAD = 0.15  # the part of B that lies in the variances, which is not measured
 _LEAST_VARIANCE = 0.003  # bounds the gain at about 18
@@ -61,14 +62,17 @@ class Belief(NamedTuple):
     opened: Tensor  # (sites,): see `_gate`
 
 
-def risk(concentration: Tensor) -> Tensor:
+def risk(concentration: Tensor, classes: int) -> Tensor:
     """The shift that classes and chance can explain, in units of B, for a κ of shape (N + 1, sites).
 
     The result is c(o)·o, and then one more row: the stream's, at the greatest caution, for the gate.
     """
     odds = concentration / (1 - concentration).clamp_min(1e-4)
-    caution = (_LEAST_CAUTION + (odds / _TELLING) ** 2).clamp_max(_MOST_CAUTION)
-    return torch.cat([caution * odds, _MOST_CAUTION * odds[-1:]])
+    # Among very many classes, what is left of a drift tilts the predictions towards whole families of them.
+    # That is a small κ, which would stall the correction, where a real run of one class is a large one.
+    counted = odds * (odds + _MANY / classes).clamp_max(1)
+    caution = (_LEAST_CAUTION + (counted / _TELLING) ** 2).clamp_max(_MOST_CAUTION)
+    return torch.cat([caution * counted, _MOST_CAUTION * odds[-1:]])
 
 
 def believe(
