@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from acclimate.drift.auto.memory import SLOTS, View
+from acclimate.drift.auto.shrinkage import credence
 from acclimate.models.network import Network
 
 _DOUBT = 2.0  # A few images count as this many more of a single class.
@@ -41,7 +42,9 @@ class Concentration:
 
     def redundancy(self, counts: Tensor) -> Tensor:
         """How many of the recent images say as much as one drawn at random: n·κ, within bounds."""
-        return (self.sums[-1].square().sum() / counts[-1].clamp_min(1)).clamp(1, _MOST_REDUNDANCY)
+        count = counts[-1].clamp_min(1)
+        repeats = self.sums[-1].square().sum() / count
+        return (repeats * credence(repeats / count, len(self._classes))).clamp(1, _MOST_REDUNDANCY)
 
     def within(self, logits: Tensor) -> Tensor:
         """The κ of two or more images, without the part that their small number adds."""

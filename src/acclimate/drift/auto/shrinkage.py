@@ -62,15 +62,22 @@ class Belief(NamedTuple):
     opened: Tensor  # (sites,): see `_gate`
 
 
+def credence(concentration: Tensor, classes: int) -> Tensor:
+    """The share of a concentration that is taken to come from the stream's classes.
+
+    Among very many classes, what is left of a drift tilts the predictions towards whole families of them.
+    That gives a small κ, where a real run of one class gives a large one.
+    """
+    return (concentration + _MANY / classes).clamp_max(1)
+
+
 def risk(concentration: Tensor, classes: int) -> Tensor:
     """The shift that classes and chance can explain, in units of B, for a κ of shape (N + 1, sites).
 
     The result is c(o)·o, and then one more row: the stream's, at the greatest caution, for the gate.
     """
     odds = concentration / (1 - concentration).clamp_min(1e-4)
-    # Among very many classes, what is left of a drift tilts the predictions towards whole families of them.
-    # That is a small κ, which would stall the correction, where a real run of one class is a large one.
-    counted = odds * (odds + _MANY / classes).clamp_max(1)
+    counted = odds * credence(odds, classes)
     caution = (_LEAST_CAUTION + (counted / _TELLING) ** 2).clamp_max(_MOST_CAUTION)
     return torch.cat([caution * counted, _MOST_CAUTION * odds[-1:]])
 
