@@ -15,7 +15,7 @@ from acclimate.images.preprocess import Preprocessing
 from acclimate.models.network import Network
 
 if TYPE_CHECKING:
-    from acclimate.drift.adapter import Adapter
+    from acclimate.models.adapter import Adapter
 
 
 def adapt(

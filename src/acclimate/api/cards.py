@@ -1,10 +1,12 @@
 """What a model folder and a state folder say about themselves. Reading either needs no torch."""
 
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ValidationError
 
+from acclimate.api.learning.record import Learnt
+from acclimate.api.sites.record import SiteRecord
 from acclimate.errors import AcclimateError
 from acclimate.images.preprocess import Preprocessing
 from acclimate.models.origin import Architecture, HubRevision
@@ -30,7 +32,10 @@ class Card(BaseModel, frozen=True, defer_build=True):
 
 
 class ModelCard(Card, frozen=True):
-    """A classifier. With `hub`, its weights are fetched from there; without, they are in the folder."""
+    """A model of any kind. With `hub`, its weights are fetched from there; without, they are in the folder.
+
+    `fingerprint` is that of those weights, whatever has been learnt on top of them.
+    """
 
     kind: ClassVar[str] = "model"
 
@@ -42,6 +47,34 @@ class ModelCard(Card, frozen=True):
     classes: list[str]
     aliases: dict[str, str]
     preprocessing: Preprocessing
+    dense: bool = False  # it labels every pixel
+    learnt: Learnt | None = None
+    site: SiteRecord | None = None
+
+    @property
+    def role(self) -> Literal["classifier", "segmenter", "learnt model", "site"]:
+        """The kind of model. A classifier that `init --calibrate` gave an unknown score stays one."""
+        if self.site:
+            return "site"
+        if self.learnt and not self.learnt.plain:
+            return "learnt model"
+        return "segmenter" if self.dense else "classifier"
+
+    @property
+    def class_ids(self) -> list[int]:
+        """A number for each class, which renaming it and learning or forgetting others leave alone."""
+        return self.learnt.ids if self.learnt else list(range(len(self.classes)))
+
+    @property
+    def lineage(self) -> str:
+        """Tells apart models that share a backbone and nothing else. It never changes."""
+        record = self.site or self.learnt
+        return record.lineage if record else ""
+
+    @property
+    def threshold(self) -> float | None:
+        """The unknown score above which an image is unknown, where the model has such a score."""
+        return self.learnt.threshold if self.learnt else None
 
     @property
     def spellings(self) -> dict[str, str]:
@@ -56,6 +89,10 @@ class ModelIdentity(BaseModel, frozen=True, defer_build=True):
     fingerprint: str
     head: str | None
     preprocessing: Preprocessing
+    lineage: str = ""
+    class_ids: list[int] = []
+    # The fingerprint of the whole network, which each `learn` or new prompt changes.
+    version: str = ""
 
 
 class StreamCard(Card, frozen=True):
@@ -70,6 +107,7 @@ class StreamCard(Card, frozen=True):
     images: int
     events: list[dict[str, Any]]
     status: dict[str, Any]
+    notes: dict[str, Any] = {}
 
 
 def explain(error: ValidationError) -> str:

@@ -16,7 +16,8 @@ def describe(path: str | PathLike[str]) -> dict[str, Any]:
         content = StreamCard.read(folder, version).model_dump(mode="json")
     else:
         unlisted: Any = {"aliases": True, "architecture": {"config"}}
-        content = ModelCard.read(folder, version).model_dump(mode="json", exclude=unlisted)
+        card = ModelCard.read(folder, version)
+        content = card.model_dump(mode="json", exclude=unlisted) | {"role": card.role}
         content["calibrated"] = folder.has("calibration", version)
     versions = [
         {"number": each.number, "created": each.created.isoformat(), "note": each.note}

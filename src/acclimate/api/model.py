@@ -14,16 +14,17 @@ from acclimate import drift
 from acclimate.api.cards import ModelCard, explain
 from acclimate.api.rows import Row, make_rows
 from acclimate.api.stream import Stream
-from acclimate.drift.adapter import Adapter
 from acclimate.errors import AcclimateError
 from acclimate.images.batches import Batch, iter_batches
 from acclimate.images.inputs import Inputs, iter_items
 from acclimate.images.preprocess import Preprocessing
 from acclimate.models import sources
+from acclimate.models.adapter import Adapter
 from acclimate.models.factory import Factory
 from acclimate.models.names import numbered_names
 from acclimate.models.network import Network, resolve_device
 from acclimate.models.origin import Names, Source
+from acclimate.models.unknown import unknown_scores
 from acclimate.models.weights import fingerprint
 from acclimate.store import Folder
 
@@ -94,7 +95,12 @@ class Model:
         return iter_batches(iter_items(inputs, self.card.spellings), self.preprocessing, batch_size)
 
     def answer(
-        self, batch: Batch, logits_of: Callable[[Tensor], Tensor], *, compare: bool = False
+        self,
+        batch: Batch,
+        logits_of: Callable[[Tensor], Tensor],
+        *,
+        compare: bool = False,
+        scores_of: Callable[[Tensor, Tensor], Tensor] = lambda images, logits: unknown_scores(logits),
     ) -> list[Row]:
         """The rows of `batch`. With `compare`, its labelled images also go through the frozen model."""
         logits = logits_of(batch.tensor) if len(batch.tensor) else torch.empty(0, len(self.card.classes))
@@ -103,7 +109,11 @@ class Model:
         frozen = (
             self.network.logits(batch.tensor[labelled]).argmax(1).tolist() if compare and labelled else []
         )
-        return make_rows(batch, logits, self.card.classes, frozen)
+        verdicts = []
+        if (threshold := self.card.threshold) is not None and len(logits):
+            scores = scores_of(batch.tensor, logits).tolist()
+            verdicts = [(score > threshold, round(score, 6)) for score in scores]
+        return make_rows(batch, logits, self.card.classes, frozen, verdicts)
 
 
 def load(
@@ -119,8 +129,18 @@ def load(
         return assemble(name, sources.open_pretrained(name), device=device)
     version = folder.current()
     card = ModelCard.read(folder, version)
-    network = Network(open_stored(folder, version, factory).module, head=card.head, device=device)
-    _trace(network, card.preprocessing)
+    if card.site:
+        from acclimate.api.sites.model import open_site
+
+        return open_site(folder, version, device)
+    module = open_stored(folder, version, factory).module
+    if card.learnt:
+        from acclimate.api.learning.stored import learnt_network
+
+        network = learnt_network(card, module, folder.tensors("learnt", version), device)
+    else:
+        network = Network(module, head=card.head, device=device)
+    trace(network, card.preprocessing)
     calibration = folder.tensors("calibration", version) if folder.has("calibration", version) else None
     return Model(card, network, calibration, folder=folder.path.absolute())
 
@@ -128,8 +148,11 @@ def load(
 def open_stored(folder: Folder, version: int, factory: str | None) -> Source:
     """The network of a model folder, and what its card states."""
     card = ModelCard.read(folder, version)
+    backbone = card.learnt is not None and not card.learnt.own_ids
     if card.hub:
-        module = sources.open_pretrained(f"hf-hub:{card.hub.name}@{card.hub.revision}").module
+        module = sources.open_pretrained(
+            f"hf-hub:{card.hub.name}@{card.hub.revision}", backbone=backbone
+        ).module
         if fingerprint(module) != card.fingerprint:
             raise AcclimateError(
                 f"The weights of '{card.hub.name}' have changed since '{folder.path}' was made. Remove that "
@@ -158,7 +181,7 @@ def assemble(name: str, source: Source, *, device: torch.device, head: str | Non
     except ValidationError as error:
         raise AcclimateError(f"The preprocessing of '{name}' is not valid: {explain(error)}.") from error
     network = Network(source.module, head=head, device=device)
-    _trace(network, preprocessing)
+    trace(network, preprocessing)
     names = source.names or numbered_names(network.num_classes)
     if len(names.classes) != network.num_classes:
         raise AcclimateError(
@@ -180,7 +203,8 @@ def assemble(name: str, source: Source, *, device: torch.device, head: str | Non
     return Model(card, network, folder=local.absolute() if local.is_dir() else None)
 
 
-def _trace(network: Network, preprocessing: Preprocessing) -> None:
+def trace(network: Network, preprocessing: Preprocessing) -> None:
+    """Run one image through `network`, which finds its head and shows that it takes this input."""
     shape = (preprocessing.channels, *preprocessing.size)
     try:
         network.trace(torch.randn(1, *shape, generator=torch.Generator().manual_seed(0)))

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from acclimate.images.batches import Batch
 
 FIELDS = ("path", "label", "confidence", "unknown", "unknown_score", "error")
+EXTRA_FIELDS = ("stream",)
 
 _NOT_FINITE = "The model's output was NaN or infinite. Check the model's weights and normalisation."
 
@@ -28,25 +29,33 @@ class Row:
     unknown: bool = False
     unknown_score: float | None = None
     error: str | None = None
+    stream: str | None = None
     truth: str | None = field(default=None, repr=False, compare=False)
     unmatched_label: str | None = field(default=None, repr=False, compare=False)
     frozen_label: str | None = field(default=None, repr=False, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
-        """The fields that are written, in order."""
-        return {name: getattr(self, name) for name in FIELDS}
+        """The fields that are written, in order. Those of `EXTRA_FIELDS` are there only where they apply."""
+        extra = [name for name in EXTRA_FIELDS if getattr(self, name) is not None]
+        return {name: getattr(self, name) for name in (*FIELDS, *extra)}
 
 
 def make_rows(
-    batch: "Batch", logits: "Tensor", classes: Sequence[str], frozen: Sequence[int] = ()
+    batch: "Batch",
+    logits: "Tensor",
+    classes: Sequence[str],
+    frozen: Sequence[int] = (),
+    verdicts: Sequence[tuple[bool, float]] = (),
 ) -> list[Row]:
     """Join a batch's items to the (N, C) logits of its N readable ones.
 
-    `frozen` holds the frozen model's class index for each readable item that has a label.
+    `frozen` holds the frozen model's class index for each readable item that has a label. `verdicts` holds
+    `unknown` and `unknown_score` for each readable item, where the model has them.
     """
     confidence, index = logits.float().softmax(1).max(1)
     answers = zip(logits.isfinite().all(1).tolist(), index.tolist(), confidence.tolist(), strict=True)
     frozen_labels = (classes[each] for each in frozen)
+    judged = iter(verdicts)
     rows = []
     for item, error in zip(batch.items, batch.errors, strict=True):
         if error is not None:
@@ -58,6 +67,7 @@ def make_rows(
             item.name,
             classes[best],
             round(probability, 6),
+            *next(judged, (False, None)),
             truth=item.label,
             unmatched_label=item.unmatched_label,
             frozen_label=frozen_label,

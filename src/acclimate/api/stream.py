@@ -4,18 +4,24 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
+from copy import deepcopy
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from acclimate.api.cards import ModelIdentity, StreamCard, refuse_inside
 from acclimate.api.rows import Row
+from acclimate.drift.auto.signature import signature
+from acclimate.drift.tolerance import Tolerance
 from acclimate.errors import AcclimateError
 from acclimate.images.inputs import Inputs
+from acclimate.models.unknown import unknown_scores
 from acclimate.store import Folder
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from acclimate.api.model import Model
-    from acclimate.drift.adapter import Adapter
+    from acclimate.models.adapter import Adapter
 
 
 class Stream:
@@ -44,6 +50,12 @@ class Stream:
         self._saved_images = adapter.images
         self._delivering = False
         self._closed = False
+        # JSON that the caller wants saved in one write with the state, such as how far it has got.
+        self.notes: dict[str, Any] = {}
+        self._saved_notes: dict[str, Any] = {}
+        self._tolerance: Tolerance | None = None
+        if (threshold := model.card.threshold) is not None and model.calibration is not None:
+            self._tolerance = Tolerance(model.calibration["looks"], threshold, len(model.card.classes))
 
     @classmethod
     def open(
@@ -63,12 +75,17 @@ class Stream:
             if folder is not None and not read_only:
                 refuse_inside(folder.path, model.folder)
                 held.enter_context(folder.lock())
+            saved = _Saved({}, None)
             if folder is not None and (read_only or folder.exists()):
-                adapter, seed = _restore(model, folder, method, settings)
+                adapter, seed, saved = _restore(model, folder, method, settings)
             else:
                 adapter = model.adapter("auto" if method is None else method, settings, seed)
             kept = None if read_only else folder
-            return cls(model, adapter, kept, held.pop_all(), seed=seed, save_every=save_every)
+            stream = cls(model, adapter, kept, held.pop_all(), seed=seed, save_every=save_every)
+        stream.notes, stream._saved_notes = saved.notes, deepcopy(saved.notes)
+        if stream._tolerance and saved.tolerance:
+            stream._tolerance.restore(saved.tolerance)
+        return stream
 
     def __call__(self, inputs: Inputs, *, batch_size: int = 64) -> list[Row]:
         """One row for each image of `inputs`, adapting as it goes."""
@@ -83,7 +100,9 @@ class Stream:
                 raise AcclimateError("This stream is closed. Open it again with model.stream(...).")
             seen = self.adapter.images
             try:
-                rows = self.model.answer(batch, self.adapter.step, compare=compare)
+                rows = self.model.answer(
+                    batch, self.adapter.step, compare=compare, scores_of=self._learn_scores
+                )
             finally:
                 # An adapter undoes a step that fails, and then there is nothing to deliver.
                 self._delivering = self.adapter.images != seen
@@ -99,12 +118,30 @@ class Stream:
     def iter_predict(self, inputs: Inputs, *, batch_size: int = 64) -> Iterator[list[Row]]:
         """As `predict`, a batch at a time."""
         for batch in self.model.batches(inputs, batch_size):
-            yield self.model.answer(batch, self.adapter.infer)
+            yield self.model.answer(batch, self.adapter.infer, scores_of=self._read_scores)
+
+    @property
+    def relief(self) -> float:
+        """How far drift has made the stream lower its unknown scores."""
+        return self._tolerance.relief if self._tolerance else 0.0
+
+    def _scores(self, images: "Tensor", logits: "Tensor") -> "Tensor":
+        # A method that trains on its own answers would make an unknown thing familiar.
+        return unknown_scores(logits if self.adapter.keeps_scale else self.model.network.logits(images))
+
+    def _read_scores(self, images: "Tensor", logits: "Tensor") -> "Tensor":
+        return self._scores(images, logits) - self.relief
+
+    def _learn_scores(self, images: "Tensor", logits: "Tensor") -> "Tensor":
+        scores = self._scores(images, logits)
+        if self._tolerance is None or self.adapter.method == "none":
+            return scores
+        return self._tolerance.learn(scores, logits.argmax(1), signature(images, self.adapter.normalization))
 
     def save(self) -> None:
-        """Write a new version of the state, if the stream has a folder and has seen images since the last."""
+        """Write a new version of the state, if the stream has a folder and has changed since the last."""
         adapter = self.adapter
-        if self._folder is None or adapter.images == self._saved_images:
+        if self._folder is None or (adapter.images, self.notes) == (self._saved_images, self._saved_notes):
             return
         card = StreamCard(
             model=_identity(self.model),
@@ -114,10 +151,14 @@ class Stream:
             images=adapter.images,
             events=[event._asdict() for event in adapter.events],
             status=adapter.status(),
+            notes=self.notes,
         )
         tensors = {"state": adapter.state_dict()}
+        if self._tolerance:
+            tensors["tolerance"] = self._tolerance.tensors()
         self._folder.write(card.kind, card.model_dump(mode="json"), tensors, f"after {card.images} images")
         self._saved_at, self._saved_images = time.monotonic(), adapter.images
+        self._saved_notes = deepcopy(self.notes)
 
     def close(self) -> None:
         """Save, and release the folder."""
@@ -139,16 +180,23 @@ class Stream:
 
 
 def _identity(model: "Model") -> ModelIdentity:
-    return ModelIdentity.model_validate(model.card, from_attributes=True)
+    identity = ModelIdentity.model_validate(model.card, from_attributes=True)
+    return identity.model_copy(update={"version": model.network.fingerprint})
+
+
+class _Saved(NamedTuple):
+    notes: dict[str, Any]
+    tolerance: "dict[str, Tensor] | None"
 
 
 def _restore(
     model: "Model", folder: Folder, method: str | None, settings: dict[str, Any]
-) -> tuple["Adapter[Any]", int]:
+) -> tuple["Adapter[Any]", int, _Saved]:
     version = folder.current()
     card = StreamCard.read(folder, version)
     theirs, ours = card.model, _identity(model)
-    for field, what in (("fingerprint", "weights"), ("head", "head"), ("preprocessing", "preprocessing")):
+    parts = {"fingerprint": "weights", "head": "head", "preprocessing": "preprocessing", "lineage": "classes"}
+    for field, what in parts.items():
         if getattr(theirs, field) != getattr(ours, field):
             raise AcclimateError(
                 f"The state in '{folder.path}' belongs to another model: '{theirs.name}' and this "
@@ -167,5 +215,12 @@ def _restore(
                 f"The state in '{folder.path}' was made with {name}={card.settings.get(name)}, not "
                 f"{chosen[name]}. Leave that setting out to go on with it, or use a new state folder."
             )
-    adapter.load_state_dict(folder.tensors("state", version))
-    return adapter, card.seed
+    state, tolerance = folder.tensors("state", version), None
+    if (theirs.version or theirs.fingerprint) == ours.version:
+        adapter.load_state_dict(state)
+        tolerance = folder.tensors("tolerance", version) if folder.has("tolerance", version) else None
+    else:
+        ids = theirs.class_ids or ours.class_ids
+        positions = {number: position for position, number in enumerate(ids)}
+        adapter.carry_over(state, [positions.get(number, -1) for number in ours.class_ids])
+    return adapter, card.seed, _Saved(card.notes, tolerance)

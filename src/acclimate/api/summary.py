@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 from acclimate.api.rows import Row
 
 if TYPE_CHECKING:
-    from acclimate.drift.adapter import Adapter
+    from acclimate.models.adapter import Adapter
 
 _MAX_BINS = 128
 _MAX_FAILURES = 10

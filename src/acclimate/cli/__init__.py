@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from acclimate import __version__
-from acclimate.cli import bench, demo, folders, init, run
+from acclimate.cli import bench, bench_federated, demo, federate, folders, init, run, serve
 from acclimate.cli.console import Commands
 
 app = typer.Typer(cls=Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -15,6 +15,9 @@ app.command()(run.predict)
 app.command()(run.adapt)
 app.command()(folders.info)
 app.command()(folders.rollback)
+app.command()(serve.serve)
+app.add_typer(federate.app, name="federate")
+bench.app.command()(bench_federated.federated)
 app.add_typer(bench.app, name="bench")
 
 

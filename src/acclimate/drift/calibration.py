@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from acclimate.drift.adapter import prefixed
 from acclimate.drift.auto.concentration import class_directions, directions
 from acclimate.drift.auto.layers import SourceMoments, editing, find_sites
 from acclimate.drift.training import follow, is_norm
 from acclimate.errors import AcclimateError
+from acclimate.models.adapter import prefixed
 from acclimate.models.network import Network
 
 _FISHER_BATCH = 64  # bounds the memory of the backward pass

@@ -11,11 +11,11 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from acclimate.drift.adapter import prefixed
 from acclimate.drift.batchnorm import statistics
 from acclimate.drift.losses import cross_entropy, symmetric_cross_entropy
 from acclimate.drift.training import Teacher, Trained, TrainingSettings, follow, is_any
 from acclimate.images.views import augment
+from acclimate.models.adapter import prefixed
 
 
 class CottaSettings(TrainingSettings):

@@ -27,6 +27,7 @@ class Eata(Trained[EataSettings]):
     """Tent on reliable, non-redundant images, anchored to the source weights."""
 
     method = "eata"
+    by_class = ("usual",)
     schema = EataSettings
     reads = ("fisher.",)
 

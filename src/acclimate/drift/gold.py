@@ -16,12 +16,12 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from acclimate.drift.adapter import prefixed
 from acclimate.drift.batchnorm import batch_statistics
 from acclimate.drift.losses import symmetric_cross_entropy
 from acclimate.drift.subspace import Subspace, leading_basis, winner_shares
 from acclimate.drift.training import Layers, Teacher, Trained, TrainingSettings, follow, is_any, is_norm
 from acclimate.images.views import augment
+from acclimate.models.adapter import prefixed
 
 _LAYERS: dict[str, Layers] = {"scale": lambda _: False, "norm": is_norm, "all": is_any}
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from acclimate.drift.adapter import Adapter, Settings
+from acclimate.models.adapter import Adapter, Settings
 
 
 class Frozen(Adapter[Settings]):
@@ -10,6 +10,7 @@ class Frozen(Adapter[Settings]):
 
     method = "none"
     schema = Settings
+    keeps_scale = True
 
     def _learn(self, batch: Tensor) -> Tensor:
         return self.network(batch)

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from acclimate.drift.adapter import Adapter, Settings
 from acclimate.drift.batchnorm import statistics
 from acclimate.drift.training import follow
+from acclimate.models.adapter import Adapter, Settings
 
 
 class Norm(Adapter[Settings]):

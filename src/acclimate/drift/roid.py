@@ -43,6 +43,7 @@ class Roid(Trained[RoidSettings]):
     """Weighted self-training of the normalisation parameters, tied to the source."""
 
     method = "roid"
+    by_class = ("usual",)
     schema = RoidSettings
 
     def _build(self, example: Tensor) -> None:

@@ -8,9 +8,9 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from acclimate.drift.adapter import Adapter, Settings, prefixed
 from acclimate.drift.batchnorm import SMALL_BATCH, batch_statistics, statistics
 from acclimate.errors import AcclimateError
+from acclimate.models.adapter import Adapter, Settings, prefixed
 from acclimate.models.network import Network
 
 Layers = Callable[[nn.Module], bool]

@@ -40,8 +40,8 @@ def architecture(config: dict[str, Any], what: str) -> Architecture:
 def check(config: dict[str, Any], what: str) -> None:
     """Refuse a config that transformers' own code can't build a classifier from."""
     described = architecture(config, what)
-    with _quiet() as transformers:
-        _config(transformers, described, what)
+    with quiet() as transformers:
+        read_config(transformers, described, what)
 
 
 def read(folder: Path, config: dict[str, Any], hub: HubRevision | None) -> Source:
@@ -55,8 +55,8 @@ def read(folder: Path, config: dict[str, Any], hub: HubRevision | None) -> Sourc
 def load(described: Architecture, weights: Path | Mapping[str, Tensor], *, what: str) -> nn.Module:
     """Build the network and load a folder's weights, or the given ones, strictly."""
     # from_pretrained, unlike load_state_dict, follows the renaming of layers between releases.
-    with _quiet() as transformers:
-        config = _config(transformers, described, what)
+    with quiet() as transformers:
+        config = read_config(transformers, described, what)
         kind = transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING[type(config)]
         if isinstance(kind, tuple):  # DeiT and LeViT come with and without a distillation head.
             kind = next((each for each in kind if each.__name__ in (config.architectures or ())), kind[0])
@@ -95,7 +95,7 @@ def preprocessing(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
         return from_timm.preprocessing(config)
     if not (folder / "preprocessor_config.json").is_file():
         return {}
-    with _quiet() as transformers:
+    with quiet() as transformers:
         try:
             processor = transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
         except (OSError, ValueError):
@@ -132,7 +132,7 @@ def _geometry(stated: dict[str, Any], height: int) -> dict[str, Any]:
     return {"fit": "crop", "crop_fraction": stated["crop_pct"]}
 
 
-def _config(transformers: Any, described: Architecture, what: str) -> Any:
+def read_config(transformers: Any, described: Architecture, what: str) -> Any:
     kinds = transformers.CONFIG_MAPPING
     if described.name not in kinds or (
         kinds[described.name] not in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
@@ -153,7 +153,7 @@ def _without_remote_code(config: dict[str, Any]) -> dict[str, Any]:
 
 
 @contextmanager
-def _quiet() -> Iterator[Any]:
+def quiet() -> Iterator[Any]:
     """transformers, without the progress bars and load reports that our own messages replace."""
     require("transformers", extra="transformers", purpose="A transformers model")
     import transformers

@@ -12,7 +12,7 @@ import torchvision
 from torch import Tensor, nn
 
 from acclimate.errors import AcclimateError
-from acclimate.models import from_timm, from_transformers, hub
+from acclimate.models import backbones, from_timm, from_transformers, hub
 from acclimate.models.checkpoint import load_weights, match_keys
 from acclimate.models.factory import Factory
 from acclimate.models.origin import Architecture, HubRevision, Source
@@ -28,10 +28,15 @@ def is_factory(name: str) -> bool:
     return ":" in name and name.rpartition(":")[2].isidentifier() and not others and not Path(name).exists()
 
 
-def open_pretrained(name: str) -> Source:
-    """Load a timm or transformers model by hub name or folder. Its config says which it is."""
+def open_pretrained(name: str, *, backbone: bool = False) -> Source:
+    """Load a timm or transformers model by hub name or folder. Its config says which it is.
+
+    With `backbone`, the model needs no classifier, and loses the one that it has.
+    """
     folder, revision = _locate(name)
     config = _read_config(folder)
+    if backbone:
+        return backbones.read(folder, config, revision)
     # Refusals come before the large download.
     if "model_type" not in config:
         from_timm.check(config, revision, name)
@@ -79,7 +84,12 @@ def open_factory(factory: Factory, state: Mapping[str, Tensor] | None) -> Source
 def rebuild(described: Architecture, state: Mapping[str, Tensor]) -> nn.Module:
     """Build a library's architecture, and load `state` into it."""
     if described.library == "transformers":
-        return from_transformers.load(described, state, what=described.name)
+        load = (
+            backbones.load_transformers
+            if described.config.get(backbones.HEADLESS)
+            else from_transformers.load
+        )
+        return load(described, state, what=described.name)
     module = _build(described)
     # torchvision sets this flag only for its pretrained weights, and a checkpoint doesn't record it.
     if hasattr(module, "transform_input"):

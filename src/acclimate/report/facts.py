@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from acclimate.api.learning.record import Learnt
+from acclimate.api.sites.record import SiteRecord
 from acclimate.api.summary import Summary
 from acclimate.images.preprocess import Preprocessing
 
@@ -41,7 +43,7 @@ def folder_facts(content: Mapping[str, Any]) -> Facts:
         for each in content["versions"]
     ]
     current = ("Version", str(content["version"]))
-    return [("Kind", content["kind"]), *facts, current, *_listed("History", versions)]
+    return [("Kind", content.get("role", content["kind"])), *facts, current, *_listed("History", versions)]
 
 
 def pairs(values: Mapping[str, Any]) -> str:
@@ -65,6 +67,8 @@ def _model_facts(content: Mapping[str, Any]) -> Facts:
         ("Input", f"{width}×{height}, mean {list(preprocessing.mean)}, std {list(preprocessing.std)}"),
         ("16:9 frames", f"{preprocessing.describe(1920, 1080)} (init --fit {preprocessing.fit})"),
         ("Calibrated", "yes" if content["calibrated"] else "no"),
+        *(Learnt(**content["learnt"]).facts() if content["learnt"] else []),
+        *(SiteRecord(**content["site"]).facts() if content["site"] else []),
     ]
 
 

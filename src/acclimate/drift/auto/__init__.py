@@ -13,7 +13,6 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from acclimate.drift.adapter import Adapter, Settings, prefixed
 from acclimate.drift.auto.corrector import FEW, Corrector
 from acclimate.drift.auto.filters import Filters
 from acclimate.drift.auto.memory import Memory, View
@@ -21,6 +20,7 @@ from acclimate.drift.auto.mirror import Mirror
 from acclimate.drift.auto.monitor import Monitor, Note
 from acclimate.drift.auto.signature import signature
 from acclimate.drift.auto.watch import Watch
+from acclimate.models.adapter import Adapter, Settings, prefixed
 
 _CHUNK = 128  # A larger batch would replace the whole memory at once.
 _THRIFT = 0.7  # of the effort, for small batches, whose second run costs more an image
@@ -42,6 +42,9 @@ class Auto(Adapter[AutoSettings]):
     schema = AutoSettings
     reads = ("counts", "direction", "moments.")
     in_place = False
+    keeps_scale = True
+    by_class = ("mirror.tests", "watch.chances")
+    of_classes = ("corrector.directions", "corrector.scout.", "filters.sums")
 
     def status(self) -> dict[str, Any]:
         if self._example is None:

@@ -13,7 +13,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from acclimate.drift.adapter import prefixed
 from acclimate.drift.auto.concentration import Concentration
 from acclimate.drift.auto.layers import find_sites, references
 from acclimate.drift.auto.memory import View
@@ -21,6 +20,7 @@ from acclimate.drift.auto.realign import Pass, Realigner
 from acclimate.drift.auto.scout import Report, Scout
 from acclimate.drift.auto.shrinkage import change, risk
 from acclimate.drift.losses import energy
+from acclimate.models.adapter import prefixed
 from acclimate.models.network import Network
 
 _ENOUGH_CALIBRATION = 200  # images, to replace the statistics that BatchNorm layers store

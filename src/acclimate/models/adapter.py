@@ -2,7 +2,7 @@
 
 import json
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import pydantic
@@ -51,6 +51,11 @@ class Adapter(Generic[S]):
     schema: type[S]
     reads: ClassVar[tuple[str, ...]] = ()  # how the names of the calibration tensors that it uses begin
     in_place: ClassVar[bool] = True  # False promises that learning replaces tensors and never alters one
+    # Whether the size of its logits stays the model's, so that they still give the unknown score.
+    keeps_scale: ClassVar[bool] = False
+    # How the names begin of the tensors whose last axis is the class, and of others that depend on classes.
+    by_class: ClassVar[tuple[str, ...]] = ()
+    of_classes: ClassVar[tuple[str, ...]] = ()
 
     def __init__(
         self,
@@ -182,6 +187,34 @@ class Adapter(Generic[S]):
                 fresh._start(torch.zeros(shape, dtype=getattr(torch, dtype), device=self.source.device))
                 fresh._restore(state)
         vars(self).update(vars(fresh))
+
+    def carry_over(self, state: Mapping[str, Tensor], columns: Sequence[int]) -> None:
+        """Go on from the state of another version of this model, which has the same encoder.
+
+        `columns` holds each class's position in that version, or −1. What the change outdates starts afresh.
+        """
+        header = json.loads(bytes(state["header"].tolist()))
+        self.reset()
+        if header["input"] is not None:
+            shape, dtype = header["input"]
+            with torch.inference_mode(False), torch.no_grad():
+                self._start(torch.zeros(shape, dtype=getattr(torch, dtype), device=self.source.device))
+                kept = {
+                    name: self._carried(name, each, state, columns) for name, each in self._tensors().items()
+                }
+                self._restore(kept | {"generator": state["generator"]})
+        self.images = header["images"]
+        self._events.extend(Event(*event) for event in header["events"])
+        self._note("model", f"the model changed, and has {len(columns)} classes")
+
+    def _carried(self, name: str, new: Tensor, state: Mapping[str, Tensor], columns: Sequence[int]) -> Tensor:
+        old = state.get(name)
+        if old is None or name.startswith(self.of_classes):
+            return new
+        if name.startswith(self.by_class):
+            index = torch.tensor(columns)
+            return old[..., index].where(index >= 0, new.cpu())
+        return old if old.shape == new.shape else new
 
     def _identity(self) -> dict[str, Any]:
         settings = self.settings.model_dump(mode="json")

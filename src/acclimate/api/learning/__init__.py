@@ -1,0 +1,1 @@
+"""Learn classes: joins `incremental` to models, images and folders."""

@@ -1,0 +1,1 @@
+"""Sites: joins `federated` to models, images and folders."""

@@ -1,0 +1,5 @@
+"""`acclimate bench federated`."""
+
+
+def federated() -> None:
+    """Compare prompts and methods at simulated sites."""

@@ -1,0 +1,5 @@
+"""`acclimate serve`."""
+
+
+def serve() -> None:
+    """Serve a model over HTTP."""

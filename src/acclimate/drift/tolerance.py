@@ -1,0 +1,93 @@
+"""Keep drift from making every image unknown, without excusing a long run of an unknown thing.
+
+Both raise a stream's unknown scores. They are taken for drift only where the images look different from
+the ones that were learnt, by their `signature`, and still fall into many classes. The scores are then
+lowered until about a fifth are over the threshold. A stream that narrows to a few classes earns no new
+relief, and keeps what it has for as long as its images look as they did.
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from acclimate.drift.auto.signature import SIZE
+
+_LIFE = 48  # images that the sums span
+_FEWEST = 12
+_DEVIATIONS = 0.84  # above the mean of a normal distribution lies a fifth of it
+_SAME, _OTHER = 0.8, 1.3  # distances between looks, in deviations among the learnt images
+_LEAST_SPREAD = 0.3  # Learnt images that are all alike must not make every change look vast.
+_FEW, _MANY = 4.0, 8.0  # effective numbers of classes
+
+
+def look_sums(looks: Tensor) -> Tensor:
+    """Σ 1, Σ s and Σ s², (3, SIZE), of the signatures s. Those of several batches add up."""
+    return torch.stack([looks**0, looks, looks**2]).sum(1).cpu().double()
+
+
+class _State(NamedTuple):
+    sums: Tensor  # of 1, the score and its square
+    look: Tensor  # the sum of the signatures
+    votes: Tensor  # for each class
+    earned: Tensor  # the relief
+    earned_at: Tensor  # the mean signature that it was earned at
+
+
+class Tolerance:
+    """Lowers one stream's unknown scores. `learnt` holds the `look_sums` of the model's own images."""
+
+    def __init__(self, learnt: Tensor, threshold: float, classes: int) -> None:
+        mean, square = (learnt[1:] / learnt[0]).float()
+        self._usual, self._spread = mean, (square - mean**2).clamp_min(_LEAST_SPREAD**2).sqrt()
+        self._threshold = threshold
+        self._few, self._many = min(_FEW, 0.3 + 0.5 * classes), min(_MANY, 0.2 + 0.75 * classes)
+        self._state = _State(*(torch.zeros(size) for size in (3, SIZE, classes, (), SIZE)))
+
+    @property
+    def relief(self) -> float:
+        """What is taken off every score now."""
+        state = self._state
+        look = state.look / state.sums[0].clamp_min(1)
+        return float(
+            state.earned * self._unlike(look, self._usual) * (1 - self._unlike(look, state.earned_at))
+        )
+
+    def learn(self, scores: Tensor, labels: Tensor, looks: Tensor) -> Tensor:
+        """Take in N images' scores, predicted classes and signatures. Returns the lowered scores."""
+        lowered = []
+        for part in zip(*(each.cpu().split(_LIFE) for each in (scores, labels, looks)), strict=True):
+            sound = part[0].isfinite() & part[2].isfinite().all(1)
+            self._add(*(each[sound] for each in part))
+            lowered.append(part[0] - self.relief)
+        return torch.cat(lowered)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The state."""
+        return self._state._asdict()
+
+    def restore(self, tensors: dict[str, Tensor]) -> None:
+        """Go on from what `tensors` gave."""
+        self._state = _State(**tensors)
+
+    def _add(self, scores: Tensor, labels: Tensor, looks: Tensor) -> None:
+        old, keep = self._state, (1 - 1 / _LIFE) ** (len(scores) * (1 + len(scores) / _LIFE))
+        sums = keep * old.sums + torch.stack([scores**0, scores, scores**2]).sum(1)
+        look = keep * old.look + looks.sum(0)
+        votes = keep * old.votes + F.one_hot(labels, len(old.votes)).sum(0)
+        self._state = old._replace(sums=sums, look=look, votes=votes)
+        if sums[0] < _FEWEST:
+            return
+        mean, square = sums[1:] / sums[0]
+        wanted = (mean + _DEVIATIONS * (square - mean**2).clamp_min(0).sqrt() - self._threshold).clamp_min(0)
+        varied = _ramp(votes.sum() ** 2 / votes.square().sum(), self._few, self._many)
+        if varied * wanted >= min(self.relief, float(wanted)):
+            self._state = self._state._replace(earned=varied * wanted, earned_at=look / sums[0])
+
+    def _unlike(self, look: Tensor, other: Tensor) -> Tensor:
+        return _ramp(((look - other) / self._spread).norm(), _SAME, _OTHER)
+
+
+def _ramp(value: Tensor, low: float, high: float) -> Tensor:
+    return ((value - low) / (high - low)).clamp(0, 1)
