@@ -10,7 +10,7 @@ demo: $(VENV)/.has-demo
 	$(BIN)/acclimate demo
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -m "not real"
+	$(BIN)/python -m pytest -m "not real and not slow"
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 class Architecture(BaseModel, frozen=True, extra="forbid"):
     """A network without its weights."""
 
-    library: Literal["timm", "transformers", "torchvision", "factory"]
+    library: Literal["timm", "transformers", "torchvision", "factory", "open_clip"]
     name: str
     config: dict[str, Any] = {}
 
