@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from acclimate.errors import AcclimateError
-from acclimate.images.inputs import is_input, iter_items, natural_key, survey
+from acclimate.images.inputs import is_input, iter_items, survey
 from acclimate.images.labels import LabelMatcher
+from acclimate.images.paths import natural_key
 
 
 @pytest.fixture(autouse=True)

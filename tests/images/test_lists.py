@@ -28,7 +28,7 @@ def written(tmp_path, content, name="list.csv"):
     ],
 )
 def test_lists_as_people_save_them(tmp_path, text):
-    assert list(read_list(written(tmp_path, text))) == [("a.jpg", "cat"), ("b.jpg", None)]
+    assert [row[:2] for row in read_list(written(tmp_path, text))] == [("a.jpg", "cat"), ("b.jpg", None)]
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,7 @@ def test_whatever_a_csv_writer_wrote_is_read_back(tmp_path_factory, rows, delimi
     path = tmp_path_factory.getbasetemp() / "round.csv"
     with path.open("w", encoding="utf-8-sig", newline="") as file:
         csv.writer(file, delimiter=delimiter, quoting=quoting).writerows([("path", "label"), *rows])
-    assert list(read_list(path)) == rows
+    assert [row[:2] for row in read_list(path)] == rows
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from acclimate.errors import AcclimateError
 from acclimate.images.batches import iter_batches
-from acclimate.images.inputs import iter_items, survey
+from acclimate.images.inputs import iter_entries, iter_items, survey
 from acclimate.images.preprocess import Preprocessing
 
 Labelled: TypeAlias = tuple[Tensor, Tensor | None]
@@ -27,8 +27,9 @@ def from_files(
 ) -> Iterator[Labelled]:
     """Batches of a folder or list, shuffled, since class folders would give batches of one class."""
     survey(inputs)
-    items = list(iter_items(inputs, spellings))
-    random.Random(seed).shuffle(items)
+    entries = list(iter_entries(inputs, spellings))
+    random.Random(seed).shuffle(entries)
+    items = iter_items(entries)
     index: dict[str | None, int] = {name: position for position, name in enumerate(classes)}
     for batch in iter_batches(items, preprocessing, _BATCH_SIZE):
         for item, error in zip(batch.items, batch.errors, strict=True):

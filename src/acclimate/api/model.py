@@ -16,7 +16,7 @@ from acclimate.api.rows import Row, make_rows
 from acclimate.api.stream import Stream
 from acclimate.errors import AcclimateError
 from acclimate.images.batches import Batch, iter_batches
-from acclimate.images.inputs import Inputs, iter_items
+from acclimate.images.inputs import Inputs, Item, iter_items
 from acclimate.images.preprocess import Preprocessing
 from acclimate.models import sources
 from acclimate.models.adapter import Adapter
@@ -90,9 +90,13 @@ class Model:
             **settings,
         )
 
+    def items(self, inputs: Inputs, *, every: int = 1) -> Iterator[Item]:
+        """`inputs` for `predict` or a stream, with only `every` Nth frame of each video."""
+        return iter_items(inputs, self.card.spellings, every=every)
+
     def batches(self, inputs: Inputs, batch_size: int) -> Iterator[Batch]:
         """Decode and preprocess `inputs`, with labels where their folders or lists name a class."""
-        return iter_batches(iter_items(inputs, self.card.spellings), self.preprocessing, batch_size)
+        return iter_batches(self.items(inputs), self.preprocessing, batch_size)
 
     def answer(
         self,
@@ -104,8 +108,7 @@ class Model:
     ) -> list[Row]:
         """The rows of `batch`. With `compare`, its labelled images also go through the frozen model."""
         logits = logits_of(batch.tensor) if len(batch.tensor) else torch.empty(0, len(self.card.classes))
-        readable = [item for item, error in zip(batch.items, batch.errors, strict=True) if error is None]
-        labelled = [position for position, item in enumerate(readable) if item.label is not None]
+        labelled = [position for position, item in enumerate(batch.readable) if item.label is not None]
         frozen = (
             self.network.logits(batch.tensor[labelled]).argmax(1).tolist() if compare and labelled else []
         )

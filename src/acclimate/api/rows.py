@@ -8,9 +8,11 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from acclimate.images.batches import Batch
+    from acclimate.images.boxes import Box
+    from acclimate.images.inputs import Item
 
 FIELDS = ("path", "label", "confidence", "unknown", "unknown_score", "error")
-EXTRA_FIELDS = ("stream",)
+EXTRA_FIELDS = ("frame", "time", "box", "mask", "stream")
 
 _NOT_FINITE = "The model's output was NaN or infinite. Check the model's weights and normalisation."
 
@@ -30,14 +32,24 @@ class Row:
     unknown_score: float | None = None
     error: str | None = None
     stream: str | None = None
+    frame: int | None = None
+    time: float | None = None
+    box: "Box | None" = None
+    mask_path: str | None = None
     truth: str | None = field(default=None, repr=False, compare=False)
     unmatched_label: str | None = field(default=None, repr=False, compare=False)
     frozen_label: str | None = field(default=None, repr=False, compare=False)
 
+    @classmethod
+    def of(cls, item: "Item", *answer: Any, **fields: Any) -> "Row":
+        """A row that says which input it is for."""
+        return cls(item.name, *answer, frame=item.frame, time=item.time, box=item.box, **fields)
+
     def to_dict(self) -> dict[str, Any]:
         """The fields that are written, in order. Those of `EXTRA_FIELDS` are there only where they apply."""
-        extra = [name for name in EXTRA_FIELDS if getattr(self, name) is not None]
-        return {name: getattr(self, name) for name in (*FIELDS, *extra)}
+        values = vars(self) | {"box": self.box and list(self.box), "mask": self.mask_path}
+        extra = [name for name in EXTRA_FIELDS if values[name] is not None]
+        return {name: values[name] for name in (*FIELDS, *extra)}
 
 
 def make_rows(
@@ -59,12 +71,12 @@ def make_rows(
     rows = []
     for item, error in zip(batch.items, batch.errors, strict=True):
         if error is not None:
-            rows.append(Row(item.name, error=error))
+            rows.append(Row.of(item, error=error))
             continue
         finite, best, probability = next(answers)
         frozen_label = next(frozen_labels, None) if item.label is not None else None
-        row = Row(
-            item.name,
+        row = Row.of(
+            item,
             classes[best],
             round(probability, 6),
             *next(judged, (False, None)),
@@ -72,5 +84,5 @@ def make_rows(
             unmatched_label=item.unmatched_label,
             frozen_label=frozen_label,
         )
-        rows.append(row if finite else Row(item.name, error=_NOT_FINITE))
+        rows.append(row if finite else Row.of(item, error=_NOT_FINITE))
     return rows

@@ -14,9 +14,10 @@ from PIL import Image
 from acclimate.api.model import Model
 from acclimate.bench.corruptions import CORRUPTIONS, SEVERITIES, check_can_corrupt, corrupt
 from acclimate.errors import AcclimateError
-from acclimate.images.decode import decode
-from acclimate.images.inputs import iter_items, natural_key
+from acclimate.images.crops import Pictures
+from acclimate.images.inputs import iter_items
 from acclimate.images.labels import LabelMatcher
+from acclimate.images.paths import natural_key
 from acclimate.images.preprocess import Preprocessing
 
 Pixels = NDArray[np.uint8]
@@ -72,11 +73,11 @@ def labelled(path: Path, model: Model, name: str, preprocessing: Preprocessing |
             f"{found}. A benchmark needs each image in a folder named after one of the model's classes, "
             f"such as '{model.classes[0]}', or in a list with a label column."
         )
-    prepare = preprocessing or model.preprocessing
+    prepare, pictures = preprocessing or model.preprocessing, Pictures()
 
     def read(index: int) -> Pixels:
         try:
-            return prepare.pixels(decode(items[index].source, needed=max(prepare.resize_to)))
+            return prepare.pixels(pictures(items[index], max(prepare.resize_to)))
         except AcclimateError as error:
             raise AcclimateError(f"'{items[index].name}' is unreadable. {error} Remove it.") from error
 

@@ -6,12 +6,12 @@ import json
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
-from acclimate.api.rows import FIELDS, Row
+from acclimate.api.rows import EXTRA_FIELDS, FIELDS, Row
 from acclimate.errors import AcclimateError
 from acclimate.images.inputs import is_input
 from acclimate.report import is_report
@@ -45,10 +45,12 @@ def check_outputs(out: Path | None, report: Path | None, inputs: Sequence[str], 
 class RowWriter:
     """Writes UTF-8 rows to `path`, or to standard output. Nothing is touched before the first row.
 
-    The format "json" is one object: the rows under "rows", then the fields that `finish` is given.
+    The format "json" is one object: the rows under "rows", then the fields that `finish` is given. `extra`
+    names those of `EXTRA_FIELDS` that some row will fill, since a CSV header can't wait to see.
     """
 
-    def __init__(self, path: Path | None, form: Format) -> None:
+    def __init__(self, path: Path | None, form: Format, extra: Collection[str] = ()) -> None:
+        self._columns = (*FIELDS, *(name for name in EXTRA_FIELDS if name in extra))
         self._path = path
         self._form = form
         self._file: BinaryIO | None = None
@@ -65,7 +67,8 @@ class RowWriter:
         first = self._file is None
         if self._form == "csv":
             text = io.StringIO()
-            csv.writer(text, lineterminator="\n").writerows([FIELDS] * first + [_cells(row) for row in rows])
+            cells = [_cells(row, self._columns) for row in rows]
+            csv.writer(text, lineterminator="\n").writerows([self._columns] * first + cells)
             self._put(text.getvalue())
             return
         lines = [json.dumps(row.to_dict(), ensure_ascii=False) for row in rows]
@@ -96,11 +99,16 @@ class RowWriter:
         return self._opened.enter_context(self._path.open("wb"))
 
 
-def _cells(row: Row) -> list[object]:
-    cells = {name: _inert(value) for name, value in row.to_dict().items()}
-    if _FORMULA.match(row.path):
-        cells["path"] = f"./{row.path}"  # Still the same file.
-    return list(cells.values())
+def _cells(row: Row, columns: Sequence[str]) -> list[object]:
+    cells = row.to_dict()
+    for name in ("path", "mask"):
+        if _FORMULA.match(cells.get(name, "")):
+            cells[name] = f"./{cells[name]}"  # Still the same file.
+    cells = {name: _inert(value) for name, value in cells.items()}
+    if row.box is not None:
+        # Brackets keep a negative corner from looking like a formula.
+        cells["box"] = f"[{row.box}]" if row.box.left < 0 else str(row.box)
+    return [cells.get(name) for name in columns]
 
 
 def _inert(value: object) -> object:

@@ -24,10 +24,13 @@ class RowFormat(StrEnum):
     jsonl = "jsonl"
 
 
-Inputs = Annotated[list[str], typer.Argument(metavar="INPUT...", help="Images, folders or CSV lists.")]
+Inputs = Annotated[
+    list[str], typer.Argument(metavar="INPUT...", help="Images, folders, CSV lists or videos.")
+]
 Out = Annotated[
     Path | None, typer.Option(metavar="FILE", help="A .csv or .jsonl for the rows. Default: standard output.")
 ]
+Every = Annotated[int, typer.Option(min=1, metavar="N", help="Take every Nth frame of a video.")]
 StdoutFormat = Annotated[RowFormat, typer.Option("--format", help="The format of rows on standard output.")]
 
 
@@ -38,6 +41,7 @@ def predict(
         Path | None, typer.Option(metavar="DIR", help="Predict as this stream would. It is only read.")
     ] = None,
     batch_size: options.BatchSize = 64,
+    every: Every = 1,
     out: Out = None,
     form: StdoutFormat = RowFormat.csv,
     force: options.Force = False,
@@ -48,14 +52,15 @@ def predict(
     seed: options.Seed = 0,
 ) -> None:
     """Classify images. Nothing adapts."""
-    run = _Run.check(inputs, out, form, report, force=force, as_json=as_json)
+    run = _Run.check(inputs, out, form, report, every=every, force=force, as_json=as_json)
     from acclimate.api.model import load
     from acclimate.api.summary import Summary
 
     loaded = load(model, device=device, factory=factory)
     stream = None if state is None else loaded.stream(state, seed=seed, read_only=True)
     summary = Summary(loaded.card.name, stream.adapter if stream else None)
-    run.write_rows("Predicting", (stream or loaded).iter_predict(inputs, batch_size=batch_size), summary)
+    items = loaded.items(inputs, every=every)
+    run.write_rows("Predicting", (stream or loaded).iter_predict(items, batch_size=batch_size), summary)
     run.finish(summary)
 
 
@@ -71,6 +76,7 @@ def adapt(
     ] = None,
     settings: options.Settings = None,
     batch_size: options.BatchSize = 64,
+    every: Every = 1,
     out: Out = None,
     form: StdoutFormat = RowFormat.csv,
     force: options.Force = False,
@@ -85,14 +91,15 @@ def adapt(
 ) -> None:
     """Classify images in order, adapting to them without labels."""
     chosen = options.parse_settings(settings)
-    run = _Run.check(inputs, out, form, report, force=force, as_json=as_json)
+    run = _Run.check(inputs, out, form, report, every=every, force=force, as_json=as_json)
     from acclimate.api.model import load
     from acclimate.api.summary import Summary
 
     loaded = load(model, device=device, factory=factory)
     with loaded.stream(state, method, seed=seed, save_every=save_every, read_only=False, **chosen) as stream:
         summary = Summary(loaded.card.name, stream.adapter)
-        run.write_rows("Adapting", stream.iter_adapt(inputs, batch_size=batch_size, compare=True), summary)
+        items = loaded.items(inputs, every=every)
+        run.write_rows("Adapting", stream.iter_adapt(items, batch_size=batch_size, compare=True), summary)
     run.finish(summary)
 
 
@@ -101,6 +108,7 @@ class _Run:
     """Where a run's rows, summary and report go."""
 
     total: int
+    fields: frozenset[str]
     out: Path | None
     form: "Format"
     report: Path | None
@@ -115,19 +123,20 @@ class _Run:
         form: RowFormat,
         report: Path | None,
         *,
+        every: int,
         force: bool,
         as_json: bool,
     ) -> "_Run":
         """Refuse bad inputs and outputs, before the seconds that loading a model takes."""
         from acclimate.cli.output import check_outputs
-        from acclimate.images.inputs import survey
+        from acclimate.images.inputs import overview
 
-        total = survey(inputs)
+        total, fields = overview(inputs, every=every)
         check_outputs(out, report, inputs, force=force)
         if out is None and as_json:
-            return cls(total, out, "json", report, as_json)
+            return cls(total, fields, out, "json", report, as_json)
         lines = out.suffix.lower() == ".jsonl" if out else form is RowFormat.jsonl
-        return cls(total, out, "jsonl" if lines else "csv", report, as_json)
+        return cls(total, fields, out, "jsonl" if lines else "csv", report, as_json)
 
     def write_rows(self, title: str, batches: Iterator[list["Row"]], summary: "Summary") -> None:
         """Write every batch, or stop after the one in hand when interrupted."""
@@ -136,7 +145,7 @@ class _Run:
         on_screen = self.out is None and sys.stdout.isatty()
         with (
             Interruption() as interruption,
-            RowWriter(self.out, self.form) as writer,
+            RowWriter(self.out, self.form, self.fields) as writer,
             progress_bar(title, self.total, hidden=on_screen) as advance,
         ):
             for rows in batches:

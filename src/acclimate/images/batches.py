@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 from collections import deque
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -14,15 +15,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from acclimate.errors import AcclimateError
-from acclimate.images.decode import decode
+from acclimate.images.crops import Pictures
 from acclimate.images.inputs import Item
 from acclimate.images.preprocess import Preprocessing
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-# An image's pixels, or why there are none.
-_Outcome: TypeAlias = NDArray[np.uint8] | str
+# An image's pixels and its own (width, height), or why there are none.
+_Outcome: TypeAlias = tuple[NDArray[np.uint8], tuple[int, int]] | str
 _Pending: TypeAlias = deque[tuple[Item, Future[_Outcome] | _Outcome]]
 
 _MAX_WORKERS = 8
@@ -34,28 +35,49 @@ _TINY_SIDE = 96
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """Consecutive items, with an error or None for each, and (N, C, H, W) for the N that have no error."""
+    """Consecutive items, with an error or None for each, and (N, C, H, W) for the N that have no error.
+
+    `sizes` holds the (width, height) that each of those N was decoded at.
+    """
 
     items: list[Item]
     errors: list[str | None]
     tensor: Tensor
+    sizes: Sequence[tuple[int, int]] = ()
+
+    @property
+    def readable(self) -> list[Item]:
+        """The items of the tensor's rows."""
+        return [item for item, error in zip(self.items, self.errors, strict=True) if error is None]
 
 
 def iter_batches(
-    items: Iterable[Item], preprocessing: Preprocessing, batch_size: int, *, workers: int | None = None
+    items: Iterable[Item],
+    preprocessing: Preprocessing,
+    batch_size: int,
+    *,
+    workers: int | None = None,
+    full_size: bool = False,
 ) -> Generator[Batch, None, None]:
     """Yield batches of `batch_size` items, unreadable ones included; the last may be short.
 
     Files are read at most one batch, or two images a worker, ahead. With `workers=0` nothing is. Closing or
-    dropping the generator stops its threads.
+    dropping the generator stops its threads. With `full_size`, large JPEGs are not decoded at a smaller size.
     """
     if batch_size < 1:
         raise AcclimateError(f"The batch size is {batch_size}. Use 1 or more.")
-    return _batches(items, preprocessing, batch_size, _default_workers() if workers is None else workers)
+    load = partial(_load, Pictures(), preprocessing, None if full_size else max(preprocessing.resize_to))
+    return _batches(
+        items, load, preprocessing, batch_size, _default_workers() if workers is None else workers
+    )
 
 
 def _batches(
-    items: Iterable[Item], preprocessing: Preprocessing, batch_size: int, workers: int
+    items: Iterable[Item],
+    load: Callable[[Item], _Outcome],
+    preprocessing: Preprocessing,
+    batch_size: int,
+    workers: int,
 ) -> Generator[Batch, None, None]:
     ahead = max(batch_size, 2 * workers)
     tiny_model = max(preprocessing.resize_to) <= _TINY_SIDE
@@ -67,10 +89,10 @@ def _batches(
             # and should not have to deliver later frames to get this one's answer.
             on_disk = isinstance(item.source, str | os.PathLike)
             if workers and on_disk and not (tiny_model and _is_tiny(item)):
-                pending.append((item, pool.submit(_load, item, preprocessing)))
+                pending.append((item, pool.submit(load, item)))
                 full = batch_size + ahead
             else:
-                pending.append((item, _load(item, preprocessing)))
+                pending.append((item, load(item)))
                 full = batch_size
             while len(pending) >= full:
                 yield _collect(pending, batch_size, preprocessing)
@@ -81,11 +103,10 @@ def _batches(
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _load(item: Item, preprocessing: Preprocessing) -> _Outcome:
-    if item.error is not None:
-        return item.error
+def _load(pictures: Pictures, preprocessing: Preprocessing, needed: int | None, item: Item) -> _Outcome:
     try:
-        return preprocessing.pixels(decode(item.source, needed=max(preprocessing.resize_to)))
+        picture = pictures(item, needed)
+        return preprocessing.pixels(picture), picture.size
     except AcclimateError as error:
         return str(error)
 
@@ -98,7 +119,8 @@ def _collect(pending: _Pending, batch_size: int, preprocessing: Preprocessing) -
     return Batch(
         items=[item for item, _ in taken],
         errors=[outcome if isinstance(outcome, str) else None for outcome in outcomes],
-        tensor=preprocessing.normalize(np.array(readable, np.uint8).reshape(shape)),
+        tensor=preprocessing.normalize(np.array([pixels for pixels, _ in readable], np.uint8).reshape(shape)),
+        sizes=[size for _, size in readable],
     )
 
 

@@ -12,8 +12,11 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from acclimate.errors import AcclimateError
+from acclimate.images.video import Frame
 
-Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | NDArray[Any]
+Source: TypeAlias = (
+    str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | NDArray[Any] | Frame
+)
 
 MAX_PIXELS = 160_000_000
 MAX_BYTES = 2**30
@@ -56,6 +59,8 @@ def decode(source: Source, *, needed: int | None = None) -> Image.Image:
             return image.copy() if image is source else image
         if isinstance(source, np.ndarray):
             return _from_array(source)
+        if isinstance(source, Frame):
+            return source.picture()
     except AcclimateError:
         raise
     except UnidentifiedImageError as error:

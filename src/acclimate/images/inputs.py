@@ -1,44 +1,39 @@
-"""Turn what the user names (files, folders, lists, images in memory) into one ordered stream of items."""
+"""Turn what the user names (files, folders, lists, videos, images in memory) into one stream of items."""
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from itertools import chain, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeGuard
 
 from acclimate.errors import AcclimateError
-from acclimate.images.labels import Classes, LabelMatcher, fold_case, unambiguous
+from acclimate.images import video
+from acclimate.images.boxes import Box
+from acclimate.images.labels import Classes, LabelMatcher
 from acclimate.images.lists import read_list
+from acclimate.images.paths import identity, locate, natural_key, printable, scan, spellings, suffix
 
 if TYPE_CHECKING:
     from acclimate.images.decode import Source
 
 Inputs: TypeAlias = "Source | Item | Iterable[Source | Item]"
 
-IMAGE_SUFFIXES = frozenset(
-    {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".bmp", ".gif", ".tif", ".tiff", ".webp"}
-    | {".avif", ".jp2", ".j2k", ".pbm", ".pgm", ".ppm", ".pnm"}
-    # These cannot be decoded, but they are photographs: each gets an error row rather than no row.
-    | {".heic", ".heif", ".jxl"}
-)
 LIST_SUFFIXES = frozenset({".csv", ".tsv"})
 _SPREADSHEET_SUFFIXES = frozenset({".xlsx", ".xls", ".ods"})
-
-# Hidden on their own systems, and full of thumbnails and deleted pictures.
-_SYSTEM_FOLDERS = frozenset({"__macosx", "$recycle.bin", "system volume information", "@eadir"})
-_DIGITS = re.compile(r"([0-9]+)")
 
 
 @dataclass(frozen=True)
 class Item:
-    """One input, not yet decoded.
+    """One input, not yet decoded. `crops.Pictures` gives its picture.
 
     `name` is the row's `path`, and can always be written as UTF-8. `unmatched_label` is a list's `label`
-    cell that names no class. `error` is set where the input is already known to be unreadable.
+    cell that names no class. `error` is set where the input is already known to be unreadable. The items
+    of one video, or of the boxes on one image, share their `name`.
     """
 
     name: str
@@ -46,13 +41,44 @@ class Item:
     label: str | None = None
     unmatched_label: str | None = None
     error: str | None = None
+    frame: int | None = None
+    time: float | None = None
+    box: Box | None = None
+    true_mask: Path | None = None
 
 
-def iter_items(inputs: Inputs, classes: Classes = ()) -> Iterator[Item]:
-    """Yield an item for each image of one input or of several, in order and lazily.
+class Overview(NamedTuple):
+    """How many items there are, as far as videos' headers tell, and which optional fields they fill."""
 
-    `classes` holds the class names, or maps each accepted spelling to its class name.
+    total: int
+    fields: frozenset[str]
+
+
+def iter_items(inputs: Inputs, classes: Classes = (), *, every: int = 1) -> Iterator[Item]:
+    """Yield an item for each image, box or video frame of one input or of several, in order and lazily.
+
+    `classes` holds the class names, or maps each accepted spelling to its class name. Of a video, `every`
+    Nth frame is taken. A frame's item holds its pixels, so don't gather a long video's in a list.
     """
+    if every < 1:
+        raise AcclimateError(f"every={every} takes no frames. Use 1 or more.")
+    find = video.FrameFinder()
+    for entry in iter_entries(inputs, classes):
+        if not _is_video(entry):
+            yield entry
+            continue
+        video.require_decoder()
+        path = Path(str(entry.source))
+        try:
+            chosen = video.read_frames(path) if entry.frame is None else [find(path, entry.frame)]
+            for frame in islice(chosen, 0, None, every):
+                yield replace(entry, source=frame, frame=frame.number, time=frame.time)
+        except AcclimateError as error:
+            yield replace(entry, error=str(error))
+
+
+def iter_entries(inputs: Inputs, classes: Classes = ()) -> Iterator[Item]:
+    """As `iter_items`, but a video is one item, and is not opened."""
     match = LabelMatcher(classes)
     for position, source in enumerate(_each(inputs)):
         if isinstance(source, Item):
@@ -63,38 +89,56 @@ def iter_items(inputs: Inputs, classes: Classes = ()) -> Iterator[Item]:
             yield Item(f"<image {position}>", source)
 
 
-def survey(inputs: Inputs, classes: Classes = ()) -> int:
-    """Count the items without opening an image. Refuses a missing input, a bad list, or no images at all.
+def overview(inputs: Inputs, *, every: int = 1) -> Overview:
+    """Look over the items without decoding any. Refuses a missing input, a bad list, or no images at all.
 
     This reads `inputs` once, so a generator is used up.
     """
-    count = sum(1 for _ in iter_items(inputs, classes))
-    if count == 0:
+    total, fields = 0, set()
+    for entry in iter_entries(inputs):
+        frames = 1
+        if _is_video(entry):
+            video.require_decoder()
+            fields |= {"frame", "time"}
+            frames = video.stated_frames(Path(str(entry.source))) if entry.frame is None else 1
+        if entry.box is not None:
+            fields.add("box")
+        total += -(-frames // every)
+    if total == 0:
         where = ", ".join(map(str, _each(inputs))) or "an empty list of inputs"
         raise AcclimateError(
             f"Found no images in {where}. Name image files, a folder that holds some (such as .jpg or .png), "
-            "or a CSV list of them."
+            "a CSV list of them, or each video file itself."
         )
-    return count
+    return Overview(total, frozenset(fields))
+
+
+def survey(inputs: Inputs, classes: Classes = ()) -> int:
+    """The number of items, as `overview` finds it."""
+    return overview(inputs).total
 
 
 def is_input(path: str | os.PathLike[str], inputs: Inputs) -> bool:
-    """Whether writing to `path` would replace a list or an image of `inputs`, by any name or link."""
-    target = _identity(path)
-    if target is None:
-        return False
+    """Whether writing to `path` would replace a file of `inputs`, by any name or link."""
+    target = identity(path)
+    return target is not None and any(identity(file) == target for file in iter_files(inputs))
+
+
+def iter_files(inputs: Inputs) -> Iterator[str | os.PathLike[str]]:
+    """Every folder and list that is named, and every image, video and true mask that they lead to."""
     for source in _each(inputs):
-        for file in _files(source):
-            if isinstance(file, str | os.PathLike) and _identity(file) == target:
-                return True
-    return False
+        # A PIL image remembers the file that it was opened from.
+        found = ((getattr(e.source, "filename", e.source), e.true_mask) for e in iter_entries([source]))
+        yield from (file for file in chain([source], chain.from_iterable(found)) if _is_path(file))
 
 
-def natural_key(name: str) -> tuple[list[Any], str]:
-    """Sorts frame2 before frame10, whatever the letter case."""
-    folded = fold_case(name)
-    parts = _DIGITS.split(folded.rpartition(".")[0] if _suffix(folded) in IMAGE_SUFFIXES else folded)
-    return [int(part) if position % 2 else part for position, part in enumerate(parts)], name
+def _is_path(source: object) -> TypeGuard[str | os.PathLike[str]]:
+    return isinstance(source, str | os.PathLike)
+
+
+def _is_video(entry: Item) -> bool:
+    named = _is_path(entry.source) and suffix(str(entry.source)) in video.VIDEO_SUFFIXES
+    return named and entry.error is None
 
 
 def _each(inputs: Any) -> Iterable[Any]:
@@ -105,13 +149,6 @@ def _each(inputs: Any) -> Iterable[Any]:
     return inputs
 
 
-def _files(source: Any) -> Iterator[Any]:
-    yield source
-    for item in iter_items([source]):
-        # A PIL image remembers the file that it was opened from.
-        yield getattr(item.source, "filename", item.source)
-
-
 def _from_path(given: str | os.PathLike[str], match: LabelMatcher) -> Iterator[Item]:
     path = Path(given)
     try:
@@ -120,98 +157,51 @@ def _from_path(given: str | os.PathLike[str], match: LabelMatcher) -> Iterator[I
         missing = isinstance(error, FileNotFoundError)
         problem = "does not exist" if missing else f"cannot be read ({getattr(error, 'strerror', error)})"
         raise AcclimateError(
-            f"The input '{_printable(given)}' {problem}. Name an image, a folder or a CSV list."
+            f"The input '{printable(given)}' {problem}. Name an image, a folder, a CSV list or a video."
         ) from error
     # Unlike resolve(), this keeps the name that the user gave to a link.
     absolute = Path(os.path.normpath(path.absolute()))
     if path.is_dir():
         yield from _walk(path, match(absolute.name), match, frozenset())
-    elif _suffix(path.name) in LIST_SUFFIXES:
+    elif suffix(path.name) in LIST_SUFFIXES:
         yield from _from_list(path, match)
-    elif _suffix(path.name) in _SPREADSHEET_SUFFIXES:
+    elif suffix(path.name) in _SPREADSHEET_SUFFIXES:
         raise AcclimateError(f"{path} is a spreadsheet. Save it as 'CSV UTF-8' and name that file.")
     else:
-        yield Item(_printable(path), path, match(absolute.parent.name))
+        yield Item(printable(path), path, match(absolute.parent.name))
 
 
 def _walk(folder: Path, label: str | None, match: LabelMatcher, above: frozenset[object]) -> Iterator[Item]:
-    identity = _identity(folder)
-    if identity in above:  # A link back to a folder that is being read.
+    here = identity(folder)
+    if here in above:  # A link back to a folder that is being read.
         return
     try:
-        files, folders = _scan(folder)
+        files, folders = scan(folder)
     except OSError as error:
         message = f"cannot be listed ({error.strerror}). Check its rights."
         if not above:
-            raise AcclimateError(f"The folder {_printable(folder)} {message}") from error
-        yield Item(_printable(folder), folder, error=f"The folder {message}")
+            raise AcclimateError(f"The folder {printable(folder)} {message}") from error
+        yield Item(printable(folder), folder, error=f"The folder {message}")
         return
     for name in sorted([*files, *folders], key=natural_key):
         path = folder / name
         if name in folders:
-            yield from _walk(path, match(name) or label, match, above | {identity})
+            yield from _walk(path, match(name) or label, match, above | {here})
         else:
-            yield Item(_printable(path), path, label)
-
-
-def _scan(folder: Path) -> tuple[list[str], set[str]]:
-    files, folders = [], set()
-    with os.scandir(folder) as entries:
-        for entry in entries:
-            if entry.name.startswith(".") or entry.name.lower() in _SYSTEM_FOLDERS:
-                continue
-            try:
-                is_folder = entry.is_dir()
-            except OSError:  # A link that leads to itself.
-                is_folder = False
-            if is_folder:
-                folders.add(entry.name)
-            elif _suffix(entry.name) in IMAGE_SUFFIXES:
-                files.append(entry.name)
-    return files, folders
+            yield Item(printable(path), path, label)
 
 
 def _from_list(path: Path, match: LabelMatcher) -> Iterator[Item]:
-    spellings = lru_cache(maxsize=8)(_spellings)
+    listing = lru_cache(maxsize=8)(spellings)
     for row in read_list(path):
-        file = _locate(path.parent, row.path, spellings)
+        file = locate(path.parent, row.path, listing)
         label = match(row.label) if row.label else None
-        yield Item(_printable(file), file, label, unmatched_label=row.label if label is None else None)
-
-
-def _locate(base: Path, cell: str, spellings: Callable[[Path], dict[str, str | None]]) -> Path:
-    """Find a listed file as written, or else as Windows and macOS would: by either slash, in any case."""
-    if os.path.lexists(literal := base / cell):
-        return literal
-    written = Path(cell.replace("\\", "/"))
-    found = base
-    for part in written.parts:
-        name = part if os.path.lexists(found / part) else spellings(found).get(fold_case(part))
-        if name is None:
-            return base / written
-        found /= name
-    return found
-
-
-def _spellings(folder: Path) -> dict[str, str | None]:
-    try:
-        return unambiguous(((path.name, path.name) for path in folder.iterdir()), fold_case)
-    except (OSError, ValueError):
-        return {}
-
-
-def _identity(path: str | os.PathLike[str]) -> tuple[int, int] | None:
-    try:
-        status = Path(path).stat()
-    except (OSError, ValueError):
-        return None
-    return status.st_dev, status.st_ino
-
-
-def _suffix(name: str) -> str:
-    return name[name.rfind(".") :].lower()
-
-
-def _printable(path: str | os.PathLike[str]) -> str:
-    """Bytes of a name that are not UTF-8 are shown as escapes, such as \\xe9."""
-    return os.fspath(path).encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace")
+        mask = locate(path.parent, row.mask, listing) if row.mask else None
+        item = Item(printable(file), file, label, None if label else row.label, box=row.box, true_mask=mask)
+        if row.frame and _is_video(item):
+            if not (number := re.fullmatch(r"([0-9]{1,9})([.,]0)?", row.frame)):
+                raise AcclimateError(
+                    f"{path} gives '{item.name}' the frame {row.frame!r}. Write a whole number, from 0."
+                )
+            item = replace(item, frame=int(number[1]))
+        yield item

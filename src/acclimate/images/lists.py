@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from acclimate.errors import AcclimateError
+from acclimate.images.boxes import Box, BoxColumns
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_LINES = 50
@@ -19,16 +20,20 @@ _NUMBERED = re.compile(r"([0-9]{1,9})[\s,;:.)]+\S")
 
 
 class ListRow(NamedTuple):
-    """A row's cells as written, without padding. `label` is None where the cell is empty or absent."""
+    """A row's cells as written, without padding. Each is None where it is empty or absent."""
 
     path: str
     label: str | None
+    box: Box | None = None
+    frame: str | None = None
+    mask: str | None = None
 
 
 def read_list(path: str | os.PathLike[str]) -> Iterator[ListRow]:
     """Yield the rows of a CSV list one at a time. A malformed row is refused by its line number."""
     with _open_text(path) as file:
         header_line, delimiter, header = _find_header(path, file)
+        boxes = BoxColumns.find(f"Line {header_line} of {path}", header)
         reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=True)
         while True:
             where = f"Line {header_line + reader.line_num + 1} of {path}"
@@ -43,7 +48,7 @@ def read_list(path: str | os.PathLike[str]) -> Iterator[ListRow]:
             cells = [cell.strip() for cell in cells]
             # Lists that were joined end to end repeat their header.
             if any(cells) and _column_names(cells) != header:
-                yield _row(where, cells, header, delimiter)
+                yield _row(where, cells, header, delimiter, boxes)
 
 
 def _find_header(path: str | os.PathLike[str], file: TextIO) -> tuple[int, str, list[str]]:
@@ -58,7 +63,7 @@ def _find_header(path: str | os.PathLike[str], file: TextIO) -> tuple[int, str, 
         # "path<tab>" also reads as one padded cell, so a delimiter that is there beats one that is not.
         delimiter = max(readings, key=lambda d: (len(readings[d]), d in line))
         header = readings[delimiter]
-        for name in ("path", "label"):
+        for name in ("path", "label", "frame", "mask"):
             if header.count(name) > 1:
                 raise AcclimateError(f"Line {number} of {path} has two {name!r} columns. Keep one of them.")
         if "label" not in header and any("label" in re.split(r"\s*[,;|\t]\s*", name) for name in header):
@@ -86,7 +91,9 @@ def _column_names(cells: list[str]) -> list[str]:
     return names
 
 
-def _row(where: str, cells: list[str], header: list[str], delimiter: str) -> ListRow:
+def _row(
+    where: str, cells: list[str], header: list[str], delimiter: str, boxes: BoxColumns | None
+) -> ListRow:
     if any(cells[len(header) :]):
         raise AcclimateError(
             f"{where} has {len(cells)} cells, but the header names {len(header)}: {cells}. "
@@ -98,7 +105,8 @@ def _row(where: str, cells: list[str], header: list[str], delimiter: str) -> Lis
         raise AcclimateError(f"{where} has no path: {cells}. Fill it in, or remove the row.")
     if any(end in path + label for end in "\r\n"):
         raise AcclimateError(f"{where} has a line break in its path or label. Check the quotes on that line.")
-    return ListRow(path, label or None)
+    box = boxes.read(where, row) if boxes else None
+    return ListRow(path, label or None, box, row.get("frame") or None, row.get("mask") or None)
 
 
 def read_classes(path: str | os.PathLike[str]) -> list[str]:

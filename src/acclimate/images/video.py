@@ -1,0 +1,183 @@
+"""Read a video file frame by frame, in memory that doesn't grow with its length."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from acclimate.errors import AcclimateError
+from acclimate.extras import require
+
+if TYPE_CHECKING:
+    from PIL import Image
+
+VIDEO_SUFFIXES = frozenset(
+    {".mp4", ".m4v", ".mov", ".3gp", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".mts", ".m2ts"}
+    | {".flv", ".wmv", ".asf", ".ogv", ".mxf", ".h264", ".264", ".h265", ".hevc"}
+)
+MAX_FRAME_PIXELS = 8192 * 8192
+
+# Containers only: FFmpeg would follow a playlist, whatever its name, to other files.
+_FORMATS = "mov,matroska,avi,mpeg,mpegts,mpegvideo,flv,asf,ogg,mxf,h264,hevc,m4v"
+_USUAL_RATE = 25
+_UNMOVED = (1, 0, 0, 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    """A decoded frame, still in the video's own compact pixel format. `time` is in seconds from the first."""
+
+    number: int
+    time: float
+    _pixels: Any
+    _display: tuple[int, ...]  # a, b, c and d: the pixel (x, y) is shown at (ax + cy, bx + dy)
+
+    def picture(self) -> Image.Image:
+        """The frame in RGB, turned as a player shows it."""
+        from av.video.reformatter import VideoReformatter
+        from PIL import Image
+
+        image = Image.fromarray(VideoReformatter().reformat(self._pixels, format="rgb24").to_ndarray())
+        a, b, c, d = self._display
+        if abs(b) > abs(a):
+            image, a, d = image.transpose(Image.Transpose.TRANSPOSE), c, b
+        if a < 0:
+            image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+        return image.transpose(Image.Transpose.FLIP_TOP_BOTTOM) if d < 0 else image
+
+
+def require_decoder() -> None:
+    """Refuse to go on without PyAV."""
+    require("av", extra="video", purpose="Reading a video")
+
+
+def stated_frames(path: Path) -> int:
+    """About how many frames the header promises: at least 1, since even a broken file gets a row."""
+    try:
+        with _open(path) as container:
+            stream = container.streams.best("video")
+            return max(stream.frames or round((container.duration or 0) / 1e6 * _rate(stream)), 1)
+    except AcclimateError:
+        return 1
+
+
+def read_frames(path: Path) -> Generator[Frame, None, None]:
+    """Yield every readable frame. If any were lost, `AcclimateError` is raised after the last."""
+    with _open(path) as container:
+        reading = _Reading(container)
+        number, start, display = -1, None, _UNMOVED
+        for number, pixels in enumerate(reading.decoded()):
+            if number == 0:
+                start, display = pixels.time, _display(pixels)
+            timed = start is not None and pixels.time is not None
+            time = pixels.time - start if timed else number / _rate(reading.stream)
+            yield Frame(number, round(time, 6), pixels, display)
+        if reading.damaged or reading.ended_early() or number < 0:
+            raise AcclimateError(
+                f"The video is cut short or damaged: {number + 1:,} frames could be read. Copy it again."
+            )
+
+
+class FrameFinder:
+    """Finds frames by number. Going back, or to another video, starts from that video's first frame."""
+
+    def __init__(self) -> None:
+        self._path: Path | None = None
+        self._frames: Iterator[Frame] = iter(())
+        self._last: Frame | None = None
+
+    def __call__(self, path: Path, number: int) -> Frame:
+        if path != self._path or (self._last and self._last.number > number):
+            self._path, self._frames, self._last = path, read_frames(path), None
+        while self._last is None or self._last.number < number:
+            if (following := next(self._frames, None)) is None:
+                raise AcclimateError(f"The video has no readable frame {number}. Frames count from 0.")
+            self._last = following
+        return self._last
+
+
+class _Reading:
+    """One pass over a container, and what it shows about the file's health."""
+
+    def __init__(self, container: Any) -> None:
+        self._container, self.stream = container, container.streams.best("video")
+        self.stream.codec_context.options = {"max_pixels": str(MAX_FRAME_PIXELS)}
+        self.damaged = False
+        self._packets = 0
+        self._reached: dict[int, float] = {}  # seconds, for each stream
+
+    def decoded(self) -> Iterator[Any]:
+        from av import FFmpegError
+
+        for packet in self._video_packets():
+            try:
+                frames = self.stream.decode(packet)
+            except FFmpegError:
+                self.damaged = True
+                continue
+            self.damaged |= any(frame.is_corrupt for frame in frames)
+            yield from (frame for frame in frames if not frame.is_corrupt)
+
+    def _video_packets(self) -> Iterator[Any]:
+        """The whole ones, and then None, which makes the decoder give up the frames that it holds."""
+        from av import FFmpegError
+
+        try:
+            for packet in self._container.demux():
+                index, stamp = packet.stream.index, packet.dts if packet.pts is None else packet.pts
+                if stamp is not None:
+                    end = float((stamp + (packet.duration or 0)) * packet.time_base)
+                    self._reached[index] = max(self._reached.get(index, 0), end)
+                if index == self.stream.index and packet.size:
+                    self._packets += 1
+                    self.damaged |= packet.is_corrupt
+                    if not packet.is_corrupt:
+                        yield packet
+        except FFmpegError:
+            self.damaged = True
+        yield None
+
+    def ended_early(self) -> bool:
+        """Whether the header promised more. A cut file often just ends, with no error."""
+        stream, period = self.stream, 1 / _rate(self.stream)
+        if not stream.frames:
+            return (self._container.duration or 0) / 1e6 - max(self._reached.values(), default=0) > 2 * period
+        # Trimmed clips and dropped frames leave fewer packets than the count, but still fill the time.
+        ticks = stream.frames if self._container.format.name == "avi" else stream.duration or 0
+        end = float(((stream.start_time or 0) + ticks) * stream.time_base)
+        return self._packets < stream.frames and end - self._reached.get(stream.index, 0) > period / 2
+
+
+def _open(path: Path) -> Any:
+    require_decoder()
+    import av
+
+    if not path.is_file():
+        raise AcclimateError("The video does not exist, or is no plain file. Check its path.")
+    try:
+        # Absolute, since FFmpeg takes a name with a colon for an address.
+        container = av.open(
+            str(path.absolute()), container_options={"format_whitelist": _FORMATS}, metadata_errors="replace"
+        )
+    except av.FFmpegError as error:
+        raise AcclimateError(
+            f"The file is no video that can be read, or is cut short before its index ({error.strerror}). "
+            "Copy it again, or convert it to MP4 or MKV."
+        ) from error
+    stream = container.streams.best("video")
+    if stream is None or stream.codec_context is None:
+        container.close()
+        raise AcclimateError("The file holds no pictures that can be decoded. Convert it to H.264.")
+    return container
+
+
+def _rate(stream: Any) -> float:
+    return float(stream.average_rate or stream.guessed_rate or _USUAL_RATE)
+
+
+def _display(pixels: Any) -> tuple[int, ...]:
+    matrix = pixels.side_data.get("DISPLAYMATRIX")
+    return _UNMOVED if matrix is None else struct.unpack_from("=2i4x2i", bytes(matrix))
