@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from copy import deepcopy
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from acclimate.api.cards import ModelIdentity, StreamCard, refuse_inside
+from acclimate.api.cards import StreamCard, refuse_inside
+from acclimate.api.resume import Saved, identity, restore
 from acclimate.api.rows import Row
 from acclimate.drift.auto.signature import signature
 from acclimate.drift.tolerance import Tolerance
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from acclimate.api.model import Model
+    from acclimate.images.batches import Batch
     from acclimate.models.adapter import Adapter
 
 
@@ -47,15 +49,13 @@ class Stream:
         self._seed = seed
         self._save_every = save_every
         self._saved_at = time.monotonic()
-        self._saved_images = adapter.images
+        self._saved_images: int | None = adapter.images
         self._delivering = False
         self._closed = False
         # JSON that the caller wants saved in one write with the state, such as how far it has got.
         self.notes: dict[str, Any] = {}
         self._saved_notes: dict[str, Any] = {}
-        self._tolerance: Tolerance | None = None
-        if (threshold := model.card.threshold) is not None and model.calibration is not None:
-            self._tolerance = Tolerance(model.calibration["looks"], threshold, len(model.card.classes))
+        self._tolerance = _new_tolerance(model)
 
     @classmethod
     def open(
@@ -75,9 +75,9 @@ class Stream:
             if folder is not None and not read_only:
                 refuse_inside(folder.path, model.folder)
                 held.enter_context(folder.lock())
-            saved = _Saved({}, None)
+            saved = Saved({}, None)
             if folder is not None and (read_only or folder.exists()):
-                adapter, seed, saved = _restore(model, folder, method, settings)
+                adapter, seed, saved = restore(model, folder, method, settings)
             else:
                 adapter = model.adapter("auto" if method is None else method, settings, seed)
             kept = None if read_only else folder
@@ -96,13 +96,9 @@ class Stream:
     ) -> Iterator[list[Row]]:
         """As calling the stream, a batch at a time. `compare` fills `frozen_label` for labelled images."""
         for batch in self.model.batches(inputs, batch_size):
-            if self._closed:
-                raise AcclimateError("This stream is closed. Open it again with model.stream(...).")
             seen = self.adapter.images
             try:
-                rows = self.model.answer(
-                    batch, self.adapter.step, compare=compare, scores_of=self._learn_scores
-                )
+                rows = self.adapt_batch(batch, compare=compare)
             finally:
                 # An adapter undoes a step that fails, and then there is nothing to deliver.
                 self._delivering = self.adapter.images != seen
@@ -111,6 +107,12 @@ class Stream:
             if time.monotonic() - self._saved_at >= self._save_every:
                 self.save()
 
+    def adapt_batch(self, batch: "Batch", *, compare: bool = False) -> list[Row]:
+        """One step on a batch that `Model.batches` has decoded. It never saves."""
+        if self._closed:
+            raise AcclimateError("This stream is closed. Open it again with model.stream(...).")
+        return self.model.answer(batch, self.adapter.step, compare=compare, scores_of=self._learn_scores)
+
     def predict(self, inputs: Inputs, *, batch_size: int = 64) -> list[Row]:
         """The rows of the model as it is adapted now. This changes nothing."""
         return [row for rows in self.iter_predict(inputs, batch_size=batch_size) for row in rows]
@@ -118,7 +120,17 @@ class Stream:
     def iter_predict(self, inputs: Inputs, *, batch_size: int = 64) -> Iterator[list[Row]]:
         """As `predict`, a batch at a time."""
         for batch in self.model.batches(inputs, batch_size):
-            yield self.model.answer(batch, self.adapter.infer, scores_of=self._read_scores)
+            yield self.predict_batch(batch)
+
+    def predict_batch(self, batch: "Batch") -> list[Row]:
+        """As `predict`, on a batch that `Model.batches` has decoded."""
+        return self.model.answer(batch, self.adapter.infer, scores_of=self._read_scores)
+
+    def reset(self) -> None:
+        """Forget every image. The next save is a new version, so `rollback` can undo this."""
+        self.adapter.reset()
+        self._tolerance = _new_tolerance(self.model)
+        self._saved_images = None
 
     @property
     def relief(self) -> float:
@@ -144,7 +156,7 @@ class Stream:
         if self._folder is None or (adapter.images, self.notes) == (self._saved_images, self._saved_notes):
             return
         card = StreamCard(
-            model=_identity(self.model),
+            model=identity(self.model),
             method=adapter.method,
             settings=adapter.settings.model_dump(mode="json"),
             seed=self._seed,
@@ -168,6 +180,11 @@ class Stream:
             finally:
                 self._closed, self._folder = True, None
 
+    def abandon(self) -> None:
+        """Release the folder without saving. The last save stands."""
+        self._folder = None
+        self.close()
+
     def __enter__(self) -> Self:
         return self
 
@@ -175,52 +192,12 @@ class Stream:
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         if error is not None and self._delivering:
-            self._folder = None  # The last rows may be lost, so the last save stands.
-        self.close()
+            self.abandon()  # The last rows may be lost.
+        else:
+            self.close()
 
 
-def _identity(model: "Model") -> ModelIdentity:
-    identity = ModelIdentity.model_validate(model.card, from_attributes=True)
-    return identity.model_copy(update={"version": model.network.fingerprint})
-
-
-class _Saved(NamedTuple):
-    notes: dict[str, Any]
-    tolerance: "dict[str, Tensor] | None"
-
-
-def _restore(
-    model: "Model", folder: Folder, method: str | None, settings: dict[str, Any]
-) -> tuple["Adapter[Any]", int, _Saved]:
-    version = folder.current()
-    card = StreamCard.read(folder, version)
-    theirs, ours = card.model, _identity(model)
-    parts = {"fingerprint": "weights", "head": "head", "preprocessing": "preprocessing", "lineage": "classes"}
-    for field, what in parts.items():
-        if getattr(theirs, field) != getattr(ours, field):
-            raise AcclimateError(
-                f"The state in '{folder.path}' belongs to another model: '{theirs.name}' and this "
-                f"'{ours.name}' differ in their {what}. Use that model, or a new state folder."
-            )
-    if method not in (None, card.method):
-        raise AcclimateError(
-            f"The state in '{folder.path}' was made by the method '{card.method}', not '{method}'. "
-            "Leave the method out to go on with it, or use a new state folder."
-        )
-    adapter = model.adapter(card.method, card.settings | settings, card.seed)
-    chosen = adapter.settings.model_dump(mode="json")
-    for name in settings:
-        if chosen[name] != card.settings.get(name):
-            raise AcclimateError(
-                f"The state in '{folder.path}' was made with {name}={card.settings.get(name)}, not "
-                f"{chosen[name]}. Leave that setting out to go on with it, or use a new state folder."
-            )
-    state, tolerance = folder.tensors("state", version), None
-    if (theirs.version or theirs.fingerprint) == ours.version:
-        adapter.load_state_dict(state)
-        tolerance = folder.tensors("tolerance", version) if folder.has("tolerance", version) else None
-    else:
-        ids = theirs.class_ids or ours.class_ids
-        positions = {number: position for position, number in enumerate(ids)}
-        adapter.carry_over(state, [positions.get(number, -1) for number in ours.class_ids])
-    return adapter, card.seed, _Saved(card.notes, tolerance)
+def _new_tolerance(model: "Model") -> Tolerance | None:
+    if (threshold := model.card.threshold) is None or model.calibration is None:
+        return None
+    return Tolerance(model.calibration["looks"], threshold, len(model.card.classes))

@@ -100,9 +100,7 @@ class Folder:
         except OSError as error:
             raise cannot_write(self.path, error) from error
         for name in names:
-            if not (
-                name.lower() in _LITTER or name.startswith(_LITTER_PREFIXES) or TEMPORARY.fullmatch(name)
-            ):
+            if not is_litter(name):
                 raise AcclimateError(
                     f"{self.path} is not empty (it holds {name!r}) and Acclimate did not make it. "
                     "Name a new or empty folder."
@@ -166,6 +164,27 @@ class Folder:
             except OSError as error:
                 raise cannot_write(self.path, error) from error
             return number
+
+    def remove(self, kind: str) -> None:
+        """Delete every version of a `kind` folder, even a damaged one. Files of others' making stay."""
+        if not self.exists():
+            return
+        with self.lock(), self._writing:
+            try:
+                found = self.kind()
+            except Damaged:
+                found = records.rebuild_index(self._root).kind or kind
+            if found != kind:
+                raise AcclimateError(f"{self.path} is a {found} folder, not a {kind}, so it was left alone.")
+            # The empty index is the switch: after a kill, the folder is whole or holds no version.
+            empty = Index(kind, None, {})
+            try:
+                records.write_index(self._root, empty)
+            except OSError as error:
+                raise cannot_write(self.path, error) from error
+            self._abandon(empty)
+        with suppress(OSError):
+            self._root.rmdir()
 
     def _index(self) -> Index | None:
         """None where no write has been completed."""
@@ -243,6 +262,11 @@ class Folder:
                     with suppress(FileNotFoundError):
                         (self._root / part).rmdir()
                 (self._root / records.INDEX).unlink()
+
+
+def is_litter(name: str) -> bool:
+    """Whether a folder that holds a file of this name still counts as empty."""
+    return name.lower() in _LITTER or name.startswith(_LITTER_PREFIXES) or bool(TEMPORARY.fullmatch(name))
 
 
 def _listed(index: Index) -> str:
