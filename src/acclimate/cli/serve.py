@@ -1,5 +1,95 @@
 """`acclimate serve`."""
 
+import json
+import logging
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
 
-def serve() -> None:
-    """Serve a model over HTTP."""
+import typer
+
+from acclimate.cli import options
+from acclimate.cli.console import SOME_FAILED, Interruption, say
+from acclimate.drift import METHODS
+from acclimate.extras import require
+from acclimate.server import address
+from acclimate.server.settings import MB, Limits, Policy
+
+
+def _limit(text: str) -> Any:
+    return typer.Option(min=1, metavar="N", help=text, rich_help_panel="Limits")
+
+
+def _seconds(text: str) -> Any:
+    return typer.Option(min=0, metavar="SECONDS", help=text)
+
+
+def serve(
+    model: options.ModelName,
+    state: Annotated[Path, typer.Option(metavar="DIR", help="Holds a folder for each stream.")],
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    host: Annotated[str, typer.Option(help="Any address but loopback needs a token.")] = "127.0.0.1",
+    token: Annotated[
+        str | None,
+        typer.Option(
+            envvar=address.TOKEN_VARIABLE,
+            help="What clients must send. Prefer the variable: other users can see a command line.",
+        ),
+    ] = None,
+    method: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help=f"{', '.join(METHODS)}. Default: each stream's own, or auto."),
+    ] = None,
+    settings: options.Settings = None,
+    shadow: Annotated[bool, typer.Option("--shadow", help="Start new streams in shadow mode.")] = False,
+    save_every: Annotated[
+        float, _seconds("How often a stream is saved. With 0, before every answer.")
+    ] = Policy.save_every,
+    idle_after: Annotated[float, _seconds("When a silent stream goes to disk.")] = Policy.idle_after,
+    max_body_mb: Annotated[int, _limit("The size of a request.")] = Limits.body // MB,
+    max_pixels: Annotated[int, _limit("Pixels in an image.")] = Limits.pixels,
+    max_streams: Annotated[int, _limit("Streams, in memory or on disk.")] = Limits.streams,
+    max_active: Annotated[int, _limit("Streams in memory.")] = Limits.active,
+    max_queue: Annotated[int, _limit("Unanswered requests of one stream.")] = Limits.queue,
+    as_json: Annotated[bool, typer.Option("--json", help="When ready, print one line of JSON.")] = False,
+    factory: options.FactoryName = None,
+    device: options.Device = "auto",
+    seed: options.Seed = 0,
+) -> None:
+    """Serve a model over HTTP, with a stream that adapts for each camera."""
+    policy = Policy(method, options.parse_settings(settings), seed, shadow, save_every, idle_after)
+    limits = Limits(max_body_mb * MB, max_pixels, streams=max_streams, active=max_active, queue=max_queue)
+    for module in ("fastapi", "uvicorn", "prometheus_client", "python_multipart"):
+        require(module, extra="server", purpose="The server")
+    with address.bind(host, port, token) as listener:
+        from acclimate.api.model import load
+        from acclimate.server import run
+        from acclimate.server.states import States
+
+        run.settle()
+        fleet = run.open_fleet(
+            model, partial(load, device=device, factory=factory), States(state), policy, limits
+        )
+
+        def ready() -> None:
+            name, url, count = fleet.served.model.card.name, address.url(listener), len(fleet.slots())
+            say(f"Serving '{name}' at {url}. Streams in '{state}': {count}. Ctrl-C saves and stops.")
+            if as_json:
+                print(json.dumps({"url": url, "model": name, "streams": count}), flush=True)
+
+        _show_logs()
+        # uvicorn raises the signal again when it has stopped, and being asked to stop is no failure.
+        with Interruption():
+            run.run(fleet, listener, token, ready)
+    if fleet.lost:
+        say(f"Stopped. These streams are back at their last save: {', '.join(fleet.lost)}.")
+        raise typer.Exit(SOME_FAILED)
+    say("Stopped.")
+
+
+def _show_logs() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    for name, level in (("acclimate.server", logging.INFO), ("uvicorn", logging.WARNING)):
+        logging.getLogger(name).addHandler(handler)
+        logging.getLogger(name).setLevel(level)

@@ -1,0 +1,165 @@
+"""The routes. Their docstrings are the text of the OpenAPI description."""
+
+import json
+from typing import Annotated, Any
+
+from fastapi import FastAPI, Path, Request, Response
+from fastapi.responses import HTMLResponse, PlainTextResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from acclimate import __version__
+from acclimate.server import pages
+from acclimate.server.actions import Actions
+from acclimate.server.fleet import Fleet
+from acclimate.server.guard import Guard
+from acclimate.server.metrics import Metrics, Timed
+from acclimate.server.schemas import Health, ModelOut, Problem, RowOut, StreamOut
+from acclimate.server.states import NAME_RULE
+from acclimate.server.uploads import Intake
+
+_STREAM = "/v1/streams/{name}"
+_ID_HEADERS = ("Idempotency-Key", "X-Request-ID")
+
+_DESCRIPTION = (
+    "Each named stream adapts on its own, in order of arrival. "
+    "A server that has a token needs it as 'Authorization: Bearer TOKEN', on everything but /health."
+)
+_REFUSALS = {
+    400: "The multipart body is malformed.",
+    404: "There is no such stream.",
+    408: "The body took too long to arrive.",
+    409: "The stream's folder is damaged, in use or another's.",
+    413: "The bytes, files or pixels are over the limit.",
+    422: "The name is not valid, or a lone body is no image.",
+    429: "There are too many streams or waiting requests.",
+    507: "A state could not be written.",
+}
+_BINARY = {"type": "string", "format": "binary"}
+_UPLOAD = {
+    "parameters": [
+        {"name": name, "in": "header", "schema": {"type": "string"}, "description": text}
+        for name, text in zip(_ID_HEADERS, ("An id that a retry repeats.", "The same."), strict=True)
+    ],
+    "requestBody": {
+        "required": True,
+        "content": {
+            "image/*": {"schema": _BINARY},
+            "multipart/form-data": {
+                "schema": {"type": "object", "properties": {"files": {"type": "array", "items": _BINARY}}}
+            },
+        },
+    },
+}
+
+Name = Annotated[str, Path(description=f"{NAME_RULE}.")]
+
+
+def create_app(fleet: Fleet, token: str | None = None) -> FastAPI:
+    """The server of `fleet`, which runs for the app's lifespan."""
+    app = FastAPI(
+        title="Acclimate",
+        version=__version__,
+        description=_DESCRIPTION,
+        lifespan=lambda _: fleet.running(),
+        generate_unique_id_function=lambda route: route.name,
+        # FastAPI's own pages load their scripts from another site.
+        docs_url=None,
+        redoc_url=None,
+    )
+    actions, metrics = Actions(fleet), Metrics(fleet)
+    _add_images(app, fleet, actions)
+    _add_streams(app, fleet, actions)
+    _add_server(app, fleet, metrics)
+    app.add_middleware(Guard, token=token)
+    app.add_middleware(Timed, metrics=metrics)
+    return app
+
+
+def _refusals(*statuses: int) -> dict[int | str, dict[str, Any]]:
+    return {status: {"model": Problem, "description": _REFUSALS[status]} for status in statuses}
+
+
+def _add_images(app: FastAPI, fleet: Fleet, actions: Actions) -> None:
+    intake, refusals = Intake(fleet.limits), _refusals(400, 408, 409, 413, 422, 429, 507)
+
+    @app.post(f"{_STREAM}/images", response_model=list[RowOut], responses=refusals, openapi_extra=_UPLOAD)
+    async def images(name: Name, request: Request) -> Response:
+        """Answer one image, or several files in multipart, and adapt to them. A new name starts a stream.
+
+        A retry, with the same id and images, is not learnt again and has 'Idempotent-Replayed: true'.
+        """
+        request_id = next(filter(None, map(request.headers.get, _ID_HEADERS)), None)
+        with fleet.admitted(name) as slot, intake.holding(request):
+            reply = await actions.images(slot, await intake.read(request), request_id)
+        headers = {"Idempotent-Replayed": "true"} if reply.replayed else None
+        return Response(json.dumps(reply.rows), headers=headers, media_type="application/json")
+
+
+def _add_streams(app: FastAPI, fleet: Fleet, actions: Actions) -> None:
+    refusals = _refusals(404, 409, 422, 429, 507)
+
+    @app.get("/v1/streams")
+    async def streams() -> list[StreamOut]:
+        """Every stream, by name."""
+        return [slot.describe(fleet.served.model) for slot in fleet.slots()]
+
+    @app.get(_STREAM, responses=_refusals(404, 422))
+    async def status(name: Name) -> StreamOut:
+        """One stream. This doesn't bring it into memory."""
+        return fleet.find(name).describe(fleet.served.model)
+
+    @app.post(f"{_STREAM}/freeze", responses=refusals)
+    async def freeze(name: Name) -> StreamOut:
+        """Stop learning. The stream answers as it is adapted now."""
+        return await actions.switch(fleet.find(name).name, frozen=True)
+
+    @app.post(f"{_STREAM}/unfreeze", responses=refusals)
+    async def unfreeze(name: Name) -> StreamOut:
+        """Go on learning."""
+        return await actions.switch(fleet.find(name).name, frozen=False)
+
+    @app.post(f"{_STREAM}/shadow", responses=_refusals(409, 422, 429, 507))
+    async def shadow(name: Name) -> StreamOut:
+        """Answer with the model as it was loaded, and track the adapted one. A new name starts a stream."""
+        return await actions.switch(name, shadow=True)
+
+    @app.post(f"{_STREAM}/unshadow", responses=refusals)
+    async def unshadow(name: Name) -> StreamOut:
+        """Answer with the adapted model."""
+        return await actions.switch(fleet.find(name).name, shadow=False)
+
+    @app.post(f"{_STREAM}/reset", responses=refusals)
+    async def reset(name: Name) -> StreamOut:
+        """Forget every image and request id. Freeze and shadow stay as they are."""
+        return await actions.reset(fleet.find(name).name)
+
+    @app.delete(_STREAM, status_code=204, responses=_refusals(404, 409, 422, 429))
+    async def delete(name: Name) -> None:
+        """Remove the stream and all its saved versions."""
+        await actions.delete(fleet.find(name).name)
+
+
+def _add_server(app: FastAPI, fleet: Fleet, figures: Metrics) -> None:
+    @app.get("/v1/model")
+    async def model() -> ModelOut:
+        """The model and version being served."""
+        return fleet.served.describe()
+
+    @app.get("/health")
+    async def health() -> Health:
+        """Answers once the model is loaded. It needs no token."""
+        return Health()
+
+    @app.get("/metrics", response_class=PlainTextResponse)
+    async def metrics() -> Response:
+        """Figures for Prometheus."""
+        return Response(generate_latest(figures.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/", response_class=HTMLResponse)
+    async def status_page() -> Response:
+        """A page with every stream's drift, confidence, unknown rate and events."""
+        return pages.status(fleet)
+
+    @app.get("/docs", include_in_schema=False)
+    async def docs() -> Response:
+        return pages.docs(app.openapi())

@@ -1,0 +1,70 @@
+"""Who may use the server. Every request passes here first."""
+
+import asyncio
+import base64
+import hmac
+from contextlib import suppress
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from acclimate.server.address import is_loopback
+
+# Basic, so that a browser asks for the token.
+_CHALLENGE = {"WWW-Authenticate": 'Basic realm="Acclimate"'}
+
+
+class Guard:
+    """Without a token, only requests that are addressed to loopback pass. No other site's page ever does."""
+
+    def __init__(self, app: ASGIApp, token: str | None) -> None:
+        self._app, self._token = app, token
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        refusal = self._refusal(scope) if scope["type"] == "http" else None
+        try:
+            await (refusal or self._app)(scope, receive, send)
+        except asyncio.CancelledError:
+            if scope["type"] != "http":
+                raise
+            # uvicorn cancels what is still waiting when the time to stop runs out.
+            await _problem(503, "The server is stopping. Send this again when it is back.")(
+                scope, receive, send
+            )
+
+    def _refusal(self, scope: Scope) -> JSONResponse | None:
+        headers = Headers(scope=scope)
+        host, origin = headers.get("host", ""), headers.get("origin")
+        # A page whose name has been pointed at this machine is its own origin, but has no token.
+        if self._token is None and not is_loopback(_host_name(host)):
+            return _problem(
+                403, f"The Host {host[:80]!a} is not this machine. Use localhost, or give the server a token."
+            )
+        if origin is not None and origin.lower() not in (f"http://{host.lower()}", f"https://{host.lower()}"):
+            return _problem(403, f"Pages from {origin[:80]!a} may not use this server.")
+        if self._token is None or scope["path"] == "/health":
+            return None
+        if hmac.compare_digest(_offered(headers.get("authorization", "")), self._token.encode()):
+            return None
+        return _problem(401, "Send the server's token as 'Authorization: Bearer TOKEN'.", _CHALLENGE)
+
+
+def _host_name(host: str) -> str:
+    with suppress(ValueError):
+        return urlsplit(f"//{host}").hostname or ""
+    return ""
+
+
+def _offered(authorization: str) -> bytes:
+    """A bearer token, or the password of basic authentication."""
+    scheme, _, value = authorization.partition(" ")
+    if scheme.lower() == "basic":
+        with suppress(ValueError):
+            return base64.b64decode(value).partition(b":")[2]
+    return value.strip().encode() if scheme.lower() == "bearer" else b""
+
+
+def _problem(status: int, detail: str, headers: dict[str, str] | None = None) -> JSONResponse:
+    return JSONResponse({"detail": detail}, status, headers)

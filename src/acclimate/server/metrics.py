@@ -1,0 +1,70 @@
+"""The figures of `/metrics`."""
+
+import time
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from acclimate.server.fleet import Fleet
+from acclimate.server.schemas import StreamOut
+
+# Fields of `StreamOut`.
+_COUNTERS = ("images", "answered", "failed")
+_GAUGES = (
+    *("frozen", "shadow", "active", "queued"),
+    *("drift", "confidence", "unknown_rate", "agreement", "adapted_confidence"),
+)
+
+
+class Metrics(Collector):
+    """Streams are read when scraped, so a deleted one leaves no series."""
+
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self.requests = Counter("acclimate_requests", "Requests.", ["route", "status"], registry=registry)
+        self.seconds = Histogram("acclimate_request_seconds", "Time to answer.", ["route"], registry=registry)
+        registry.register(self)
+
+    def collect(self) -> Iterator[Metric]:
+        served = self._fleet.served
+        model, streams = served.describe(), [slot.describe(served.model) for slot in self._fleet.slots()]
+        yield GaugeMetricFamily("acclimate_model_version", "The version being served.", model.version or 0)
+        yield GaugeMetricFamily("acclimate_model_error", "A new version was refused.", bool(model.error))
+        yield GaugeMetricFamily("acclimate_streams", "Streams, in memory or on disk.", len(streams))
+        for field in (*_COUNTERS, *_GAUGES, "error"):
+            kind = CounterMetricFamily if field in _COUNTERS else GaugeMetricFamily
+            text = StreamOut.model_fields[field].description or ""
+            family = kind(f"acclimate_stream_{field}", text, labels=["stream"])
+            for stream in streams:
+                value = bool(stream.error) if field == "error" else getattr(stream, field)
+                if value is not None:
+                    family.add_metric([stream.name], value)
+            yield family
+
+
+class Timed:
+    """Counts and times every request. Its labels are routes, never paths, so they are few."""
+
+    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
+        self._app, self._metrics = app, metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        start, status = time.perf_counter(), 500
+
+        async def noting(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        try:
+            await self._app(scope, receive, noting)
+        finally:
+            if scope["type"] == "http":
+                route = getattr(scope.get("route"), "name", "other")
+                self._metrics.requests.labels(route, status).inc()
+                self._metrics.seconds.labels(route).observe(time.perf_counter() - start)

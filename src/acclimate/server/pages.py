@@ -1,0 +1,64 @@
+"""The status page and the API's page. Neither has a script, or loads anything."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fastapi.responses import HTMLResponse
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from acclimate import __version__
+from acclimate.server.fleet import Fleet
+from acclimate.server.trend import Bin
+
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; img-src data:; style-src 'unsafe-inline'; "
+    "frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-store",
+}
+
+
+def status(fleet: Fleet) -> HTMLResponse:
+    streams = [(slot.describe(fleet.served.model), slot.trend.bins) for slot in fleet.slots()]
+    return _page("status.html", model=fleet.served.describe(), streams=streams)
+
+
+def docs(description: dict[str, Any]) -> HTMLResponse:
+    """An OpenAPI `description`, laid out."""
+    return _page("docs.html", api=description)
+
+
+def _page(name: str, **content: Any) -> HTMLResponse:
+    page = _templates.get_template(name).render(content, version=__version__)
+    return HTMLResponse(page.encode("utf-8", "backslashreplace"), headers=_HEADERS)
+
+
+def _points(bins: Sequence[Bin], name: str, least_top: float) -> str:
+    """A line through the bins' means, 100 wide and 20 high, from 0 to `least_top` or the highest."""
+    values = [each.mean(name) or 0 for each in bins]
+    if len(values) == 1:
+        values *= 2
+    top = max([least_top, *values])
+    return " ".join(
+        f"{100 * position / (len(values) - 1):.1f},{20 - 20 * value / top:.1f}"
+        for position, value in enumerate(values)
+    )
+
+
+def _type_name(schema: dict[str, Any]) -> str:
+    if "$ref" in schema:
+        return schema["$ref"].rpartition("/")[2]
+    if "anyOf" in schema:
+        return " or ".join(map(_type_name, schema["anyOf"]))
+    return f"list of {_type_name(schema['items'])}" if "items" in schema else schema.get("type", "any")
+
+
+_templates = Environment(
+    loader=PackageLoader("acclimate.server"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
+)
+_templates.filters |= {
+    "percent": "{:.1%}".format,
+    "grouped": "{:,}".format,
+    "points": _points,
+    "type_name": _type_name,
+}

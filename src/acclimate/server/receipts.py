@@ -1,0 +1,44 @@
+"""The latest requests that a stream has learnt from, and what it answered, so that a retry is known."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+REQUESTS = 256
+ROWS = 512
+
+Answer = list[dict[str, Any]]
+
+
+class Receipts:
+    """`saved` maps each request's key to its rows as JSON text, or to "" where those are not kept.
+
+    They are saved with the state, so they hold no file names, and no row that has a mask.
+    """
+
+    def __init__(self, saved: Mapping[str, str]) -> None:
+        self.saved = dict(saved)
+        self._rows = {key: len(json.loads(text)) for key, text in saved.items() if text}
+
+    def __contains__(self, key: str | None) -> bool:
+        return key in self.saved
+
+    def add(self, key: str, answer: Answer) -> None:
+        self.saved[key] = ""
+        if not any("mask" in row for row in answer):
+            self.saved[key] = json.dumps([row | {"path": ""} for row in answer], separators=(",", ":"))
+            self._rows[key] = len(answer)
+        if len(self.saved) > REQUESTS:
+            oldest = next(iter(self.saved))
+            del self.saved[oldest]
+            self._rows.pop(oldest, None)
+        while sum(self._rows.values()) > ROWS:
+            oldest = next(iter(self._rows))
+            del self._rows[oldest]
+            self.saved[oldest] = ""
+
+    def answer(self, key: str, paths: Sequence[str]) -> Answer | None:
+        """The rows that the request got, if they are kept."""
+        if not (text := self.saved.get(key)):
+            return None
+        return [row | {"path": path} for row, path in zip(json.loads(text), paths, strict=True)]

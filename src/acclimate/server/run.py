@@ -1,0 +1,56 @@
+"""Load the model, and answer on a socket until a signal says to stop."""
+
+import asyncio
+import gc
+import socket
+from collections.abc import Callable
+
+import uvicorn
+
+from acclimate.api.model import Model
+from acclimate.server.app import create_app
+from acclimate.server.fleet import Fleet
+from acclimate.server.served import Served
+from acclimate.server.settings import Limits, Policy
+from acclimate.server.states import States
+from acclimate.server.threads import aside
+
+# Half of what Docker allows, which leaves the rest for saving.
+_DRAIN_SECONDS = 5
+# Longer than clients and proxies keep a connection, so that they are the ones to close it.
+_KEEP_ALIVE_SECONDS = 120
+
+
+def open_fleet(
+    name: str, load: Callable[[str], Model], states: States, policy: Policy, limits: Limits
+) -> Fleet:
+    """Load the model and survey the streams, leaving this thread without an OpenMP team."""
+    return asyncio.run(aside(lambda: Fleet(Served(name, load, policy), states, policy, limits)))
+
+
+def run(fleet: Fleet, listener: socket.socket, token: str | None, ready: Callable[[], None]) -> None:
+    """Serve until SIGTERM or Ctrl-C, and save. `ready` is called once either of those would be heeded."""
+
+    class Server(uvicorn.Server):
+        async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+            await super().startup(sockets)
+            ready()
+
+    config = uvicorn.Config(
+        create_app(fleet, token),
+        lifespan="on",
+        ws="none",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=_DRAIN_SECONDS,
+    )
+    Server(config).run([listener])
+
+
+def settle() -> None:
+    """Hide what is imported from the garbage collector, whose walk over it would hold up every stream."""
+    gc.collect()
+    gc.freeze()

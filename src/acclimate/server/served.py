@@ -1,0 +1,79 @@
+"""The model that is being served, which follows its folder from version to version."""
+
+import logging
+import time
+from collections.abc import Callable
+
+from PIL import Image
+
+from acclimate.api.model import Model
+from acclimate.api.resume import difference, identity
+from acclimate.errors import AcclimateError
+from acclimate.server.schemas import ModelOut
+from acclimate.server.settings import Policy
+from acclimate.store import Folder
+from acclimate.store.records import Version
+
+log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 60
+
+
+class Served:
+    """Making one loads the model. `name` is what the user gave as MODEL, and `load` opens it."""
+
+    def __init__(self, name: str, load: Callable[[str], Model], policy: Policy) -> None:
+        self._name, self._load, self._policy = name, load, policy
+        self._folder = Folder(name)
+        self._failed: tuple[Version | None, float] = None, 0
+        self.error: str | None = None
+        # Read first: a version that is written during the load then counts as new.
+        self._version = self._current()
+        self.model = self._tried()
+
+    def describe(self) -> ModelOut:
+        card, number = self.model.card, self._version.number if self._version else None
+        return ModelOut(
+            name=card.name, kind=card.role, version=number, classes=card.classes, error=self.error
+        )
+
+    def outdated(self) -> bool:
+        """Whether the folder has another version that is worth loading now."""
+        if self._version is None or (version := self._current()) is None:
+            return False
+        if version == self._version:
+            self.error = None
+            return False
+        return version != self._failed[0] or time.monotonic() > self._failed[1] + _RETRY_SECONDS
+
+    def reload(self) -> None:
+        """Switch to the folder's current version. If it can't take the old one's place, the old one stays."""
+        version = self._current()
+        try:
+            model = self._tried()
+            if what := difference(identity(self.model), identity(model)):
+                raise AcclimateError(
+                    f"It is another model, which differs in its {what}, so no stream could go on with it. "
+                    "Restart the server with a new --state folder."
+                )
+        except Exception as error:  # Whatever the new version does, the cameras are still answered.
+            self._failed = version, time.monotonic()
+            self.error = f"The new version of '{self._name}' is not being served. {error}"
+            log.error(self.error)
+            return
+        self.model, self._version, self.error = model, version or self._version, None
+        log.info("Serving version %s of '%s'.", self.describe().version, self._name)
+
+    def _current(self) -> Version | None:
+        """None for a model that has no versions, and for a folder that can't be read just now."""
+        try:
+            number = self._folder.current()
+            return next((each for each in self._folder.versions() if each.number == number), None)
+        except AcclimateError:
+            return None
+
+    def _tried(self) -> Model:
+        """Load the model and adapt to one frame, which refuses a method or setting that doesn't suit it."""
+        model, policy = self._load(self._name), self._policy
+        model.stream(None, policy.method, seed=policy.seed, **policy.settings)(Image.radial_gradient("L"))
+        return model

@@ -1,0 +1,35 @@
+"""What the server does with its streams, and how much it takes on. Reading this needs no torch."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+MB = 2**20
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Past any of these a request is refused, except `active`, past which a stream goes to disk."""
+
+    body: int = 32 * MB
+    pixels: int = 64_000_000  # of one image
+    files: int = 256  # of one request
+    request_pixels: int = 1_000_000_000
+    streams: int = 1024
+    active: int = 256  # streams in memory
+    queue: int = 64  # unanswered requests of one stream
+    requests: int = 1024  # unanswered requests of all streams
+    buffered: int = 512 * MB  # their bodies
+    upload_seconds: float = 60
+
+
+@dataclass(frozen=True)
+class Policy:
+    """How new streams start, and when streams are saved. Times are in seconds."""
+
+    method: str | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+    seed: int = 0
+    shadow: bool = False
+    save_every: float = 60
+    idle_after: float = 300
+    tick: float = 0.5  # between looks at the model folder, and at what is due

@@ -1,0 +1,148 @@
+"""A request's body, as images. The bytes stay in memory, and only ever reach the image decoder."""
+
+import asyncio
+import hashlib
+import io
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+
+from fastapi import HTTPException, Request
+from PIL import Image
+from starlette.datastructures import UploadFile
+from starlette.formparsers import MultiPartException, MultiPartParser
+from starlette.requests import ClientDisconnect
+
+from acclimate.images.decode import _COMMON_FORMATS, _other_formats
+from acclimate.images.inputs import Item
+from acclimate.server.settings import Limits
+
+_LONGEST_NAME = 1024
+
+# Below both, decoding takes less time than a step, and less than handing it to another thread saves.
+_LIGHT_BYTES = 128 * 1024
+_LIGHT_PIXELS = 1_000_000
+
+
+def busy(detail: str) -> HTTPException:
+    """A refusal that is worth trying again."""
+    return HTTPException(429, detail, {"Retry-After": "1"})
+
+
+@dataclass
+class Upload:
+    """The (name, content) of each file of one request. A `lone` file was the whole body."""
+
+    files: list[tuple[str, bytes]]
+    lone: bool
+    limits: Limits
+
+    def key(self, request_id: str) -> str:
+        """Equal for a request and its retry. An id that comes again with other images is no retry."""
+        digest = hashlib.sha256(request_id.encode())
+        for _, content in self.files:
+            digest.update(hashlib.sha256(content).digest())
+        return digest.hexdigest()[:24]
+
+    @property
+    def light(self) -> bool:
+        """Whether it is one small image."""
+        small = len(self.files) == 1 and len(self.files[0][1]) <= _LIGHT_BYTES
+        return small and self._pixels[0] <= _LIGHT_PIXELS
+
+    def items(self) -> list[Item]:
+        """The files as inputs. One with too many pixels is refused by its header, and never decoded."""
+        most, together = self.limits.pixels, self.limits.request_pixels
+        error = f"The image has more than the limit of {most:,} pixels. Scale it down."
+        if self.lone and self._pixels[0] > most:
+            raise HTTPException(413, error)
+        if sum(pixels for pixels in self._pixels if pixels <= most) > together:
+            raise HTTPException(413, f"The images have over {together:,} pixels in all. Split the request.")
+        return [
+            Item(name, content, error=error if pixels > most else None)
+            for (name, content), pixels in zip(self.files, self._pixels, strict=True)
+        ]
+
+    @cached_property
+    def _pixels(self) -> list[float]:
+        return [_count_pixels(content) for _, content in self.files]
+
+
+def _count_pixels(content: bytes) -> float:
+    try:
+        with Image.open(io.BytesIO(content), formats=_COMMON_FORMATS + _other_formats()) as image:
+            return image.width * image.height
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        return float("inf")
+    except Exception:  # The decoder meets the same fault, and words it.
+        return 0
+
+
+class Intake:
+    """Reads bodies, and counts the bytes of those that are not answered yet."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._held: dict[int, int] = {}
+        self._total = 0
+
+    @contextmanager
+    def holding(self, request: Request) -> Iterator[None]:
+        """Inside, `request` may be read. One that declares too large a body is refused unread."""
+        declared = request.headers.get("content-length", "")
+        if declared.isdecimal():
+            self._check(int(declared), int(declared))
+        self._held[id(request)] = 0
+        try:
+            yield
+        finally:
+            self._total -= self._held.pop(id(request))
+
+    async def read(self, request: Request) -> Upload:
+        limits = self._limits
+        try:
+            async with asyncio.timeout(limits.upload_seconds), aclosing(self._chunks(request)) as chunks:
+                if request.headers.get("content-type", "").lower().startswith("multipart/"):
+                    return Upload(await self._parts(request, chunks), False, limits)
+                content = b"".join([chunk async for chunk in chunks])
+                return Upload([("<image 0>", content)], True, limits)
+        except TimeoutError:
+            detail = f"The body took over {limits.upload_seconds:g} seconds to arrive. Send less at a time."
+            raise HTTPException(408, detail, {"Connection": "close"}) from None
+        except ClientDisconnect:
+            raise HTTPException(400, "The connection closed before the body had arrived.") from None
+
+    async def _chunks(self, request: Request) -> AsyncGenerator[bytes, None]:
+        async for chunk in request.stream():
+            self._check(self._held[id(request)] + len(chunk), len(chunk))
+            self._held[id(request)] += len(chunk)
+            self._total += len(chunk)
+            yield chunk
+
+    def _check(self, body: int, more: int) -> None:
+        limits = self._limits
+        if body > limits.body:
+            raise HTTPException(413, f"The body is over the limit of {limits.body:,} bytes. Send less.")
+        if self._total + more > max(limits.buffered, limits.body):
+            raise busy(f"Uploads of {self._total:,} bytes are waiting, which is the limit. Try again.")
+
+    async def _parts(self, request: Request, chunks: AsyncGenerator[bytes, None]) -> list[tuple[str, bytes]]:
+        most = self._limits.files
+        parser = MultiPartParser(request.headers, chunks, max_files=most)
+        parser.spool_max_size = self._limits.body  # No image touches the disk.
+        try:
+            form = await parser.parse()
+        except (MultiPartException, ValueError) as error:
+            if len(parser.items) >= most:
+                raise HTTPException(413, f"A request takes at most {most} files. Split it.") from None
+            raise HTTPException(400, f"The multipart body is malformed: {error!s:.200}") from None
+        parts = [part for _, part in form.multi_items() if isinstance(part, UploadFile)]
+        files = [
+            ((part.filename or f"<image {position}>")[:_LONGEST_NAME], await part.read())
+            for position, part in enumerate(parts)
+        ]
+        await form.close()
+        if not files:
+            raise HTTPException(422, "The multipart body holds no file. Give each image's part a filename.")
+        return files

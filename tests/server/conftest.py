@@ -1,0 +1,92 @@
+"""A server in this process, on the tiny model."""
+
+import functools
+import time
+from contextlib import contextmanager
+
+import pytest
+from fastapi.testclient import TestClient
+
+import acclimate
+from acclimate.server.app import create_app
+from acclimate.server.run import open_fleet
+from acclimate.server.settings import Limits, Policy
+from acclimate.server.states import States
+
+
+class Client(TestClient):
+    def upload(self, name, content, request_id=None, status=200):
+        """Post one image, or a list of them as multipart, and return the JSON."""
+        headers = {"Idempotency-Key": request_id} if request_id else {}
+        if isinstance(content, list):
+            body = {"files": [("files", (f"{number}.png", each)) for number, each in enumerate(content)]}
+        else:
+            body = {"content": content}
+        self.last = response = self.post(f"/v1/streams/{name}/images", headers=headers, **body)
+        assert response.status_code == status, response.text
+        return response.json()
+
+    def feed(self, name, frames):
+        """The (label, confidence) of each of `frames`, sent one by one."""
+        return [(row["label"], row["confidence"]) for frame in frames for row in self.upload(name, frame)]
+
+    def do(self, name, verb, status=200):
+        response = self.post(f"/v1/streams/{name}/{verb}")
+        assert response.status_code == status, response.text
+        return response.json()
+
+    def status(self, name):
+        return self.get(f"/v1/streams/{name}").json()
+
+
+@pytest.fixture(scope="session")
+def model(timm_folder):
+    return acclimate.load(timm_folder)
+
+
+@pytest.fixture(scope="session")
+def frames(photos):
+    return [path.read_bytes() for path in sorted(photos.rglob("*.png"))]
+
+
+@pytest.fixture
+def state(tmp_path):
+    return tmp_path / "state"
+
+
+@pytest.fixture
+def server(model, state):
+    """`with server(**policy) as client`. The method is tent, whose every step shows in the next row."""
+
+    @contextmanager
+    def start(folder=None, *, token=None, limits=None, method="tent", **policy):
+        load = acclimate.load if folder else lambda _: model
+        policy = Policy(method, **{"tick": 0.02} | policy)
+        fleet = open_fleet(str(folder or model.folder), load, States(state), policy, limits or Limits())
+        with Client(create_app(fleet, token), base_url="http://127.0.0.1:8000") as client:
+            client.fleet = fleet
+            yield client
+
+    return start
+
+
+@pytest.fixture(scope="session")
+def alone(model, frames):
+    """`alone(method)` is what `Client.feed` should give for `frames`: the rows of a stream in Python."""
+
+    @functools.cache
+    def rows(method="tent"):
+        return [(row.label, row.confidence) for row in model.stream(method=method)(frames, batch_size=1)]
+
+    return rows
+
+
+@pytest.fixture(scope="session")
+def wait_for():
+    def wait(condition):
+        deadline = time.monotonic() + 60
+        while not condition():
+            assert time.monotonic() < deadline, "it never happened"
+            time.sleep(0.01)
+
+    return wait

@@ -1,0 +1,133 @@
+"""Real servers on loopback: signals, kills, a browser and the benchmark."""
+
+import itertools
+import json
+import multiprocessing
+import os
+import random
+import shutil
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+
+import httpx
+import pytest
+
+from acclimate.api.folders import describe
+from acclimate.bench import serve as bench
+from acclimate.bench.cameras import Cameras
+
+pytestmark = pytest.mark.slow
+
+# Each server is forked from a process that has imported torch, and has never run it.
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(
+    ["timm", "acclimate.cli", "acclimate.server.run", "acclimate.drift.auto", "pytest"]
+)
+
+# A forked process can't import this module, so it gets its work as source.
+SERVE = """
+import os
+from acclimate.cli import app
+os.dup2(ready.fileno(), 1)
+app(words)
+"""
+
+
+@pytest.fixture
+def process(timm_folder, state, monkeypatch):
+    """`with process(*options) as (server, client)` runs `acclimate serve` on a free port."""
+
+    @contextmanager
+    def start(*options):
+        words = ["serve", str(timm_folder), "--state", str(state), "--port", "0", "--json", *options]
+        reader, writer = FORKS.Pipe(duplex=False)
+        server = FORKS.Process(target=exec, args=(SERVE, {"ready": writer, "words": words}))
+        server.start()
+        writer.close()
+        try:
+            with reader, os.fdopen(reader.fileno(), closefd=False) as lines:
+                url = json.loads(lines.readline())["url"]
+            with httpx.Client(base_url=url, trust_env=False, verify=False, timeout=60) as client:
+                yield server, client
+        finally:
+            server.kill()
+            server.join()
+
+    monkeypatch.delenv("ACCLIMATE_TOKEN", raising=False)
+    return start
+
+
+def post(client, name, frames, number):
+    """Send a camera's frame `number`, which is also its id."""
+    content, headers = frames[number % len(frames)], {"Idempotency-Key": str(number)}
+    return client.post(f"/v1/streams/{name}/images", content=content, headers=headers)
+
+
+def film(client, frames, name, start=0):
+    """Send frames until the server goes. Returns how many the stream has been answered in all."""
+    for number in itertools.count(start):
+        try:
+            assert post(client, name, frames, number).status_code == 200
+        except httpx.TransportError:
+            return number
+    raise AssertionError
+
+
+def test_sigterm_saves_every_answered_frame(process, frames, state, wait_for):
+    with process() as (server, client), ThreadPoolExecutor(3) as pool:
+        assert client.post("/v1/streams/a/images", content=bytes(33 * 2**20)).status_code == 413
+        counts = pool.map(partial(film, client, frames), "abc")
+        wait_for(lambda: sum(each["images"] > 2 for each in client.get("/v1/streams").json()) == 3)
+        server.terminate()
+        server.join()
+        assert server.exitcode == 0
+        assert list(counts) == [describe(state / name)["images"] for name in "abc"]
+
+
+def test_twenty_kills_lose_no_answer_and_repeat_no_step(process, model, frames, state):
+    """With a save before each answer, most kills land in a save. Each camera goes on by retrying."""
+    draws, answered = random.Random(0), [0, 0, 0]
+    for _ in range(20):
+        with process("--save-every", "0") as (server, client), ThreadPoolExecutor(3) as pool:
+            assert not any(each["error"] for each in client.get("/v1/streams").json())
+            counts = pool.map(partial(film, client, frames), "abc", answered)
+            time.sleep(draws.uniform(0.05, 0.5))
+            server.kill()
+            answered = list(counts)
+    with process() as (_, client):
+        for name, count in zip("abc", answered, strict=True):
+            assert post(client, name, frames, count).status_code == 200
+            assert client.get(f"/v1/streams/{name}").json()["images"] == count + 1 > 1
+        (row,) = post(client, "a", frames, answered[0] + 1).json()
+    unbroken = model.stream()(itertools.islice(itertools.cycle(frames), answered[0] + 2), batch_size=1)
+    assert row["confidence"] == pytest.approx(unbroken[-1].confidence, abs=1e-5)
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not installed")
+def test_a_browser_shows_the_streams(process, frames, tmp_path):
+    flags = [
+        "--headless",
+        "--no-sandbox",
+        "--disable-gpu",
+        "--disable-quic",
+        "--no-first-run",
+        "--disable-sync",
+    ]
+    flags += ["--disable-background-networking", "--disable-component-update"]
+    with process() as (_, client):
+        (row,) = post(client, "gate-7", frames, 0).json()
+        command = ["chromium", *flags, f"--user-data-dir={tmp_path / 'browser'}", "--dump-dom"]
+        page = subprocess.run([*command, str(client.base_url)], capture_output=True, text=True, timeout=120)
+    assert "<b>gate-7</b>" in page.stdout and f"{row['confidence']:.1%}" in page.stdout
+
+
+def test_the_benchmark_counts_what_the_server_did(process, model, frames):
+    with process() as (_, client):
+        cameras = Cameras(str(client.base_url), "unused")
+        speed = bench.throughput(model, cameras, frames, 2, 8, "auto", 0)
+        assert speed["images"] == 16 and cameras.figure("acclimate_stream_images_total") == 32
+        assert bench.memory(cameras, frames, 5, 1)["active_streams"] == 5
+        assert set(bench.soak(cameras, frames, 2, 1, 100, 0)["statuses"]) <= {"200", "422"}
