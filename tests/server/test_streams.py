@@ -240,15 +240,15 @@ def test_unfit_state_folders_are_refused_at_the_start(server, frames, state, mak
 def test_receipts_keep_the_latest_keys_and_rows(sizes, reloads):
     sizes, kept = [1] * 250 + sizes, receipts.Receipts({})
     for number, size in enumerate(sizes):
-        kept.add(str(number), [{"path": "secret", "label": number}] * size)
+        kept.add(str(number), [{"label": number}] * size)
         if len(sizes) - number == reloads:
             kept = receipts.Receipts(json.loads(json.dumps(kept.saved)))
     for number, size in enumerate(sizes):
         known = len(sizes) - number <= receipts.REQUESTS
-        rows = [{"path": "p", "label": number}] * size
+        rows = [{"label": number}] * size
         assert (str(number) in kept) == known
         whole = known and sum(sizes[number:]) <= receipts.ROWS
-        assert kept.answer(str(number), ["p"] * size) == (rows if whole else None)
+        assert kept.answer(str(number)) == (rows if whole else None)
 
 
 def test_a_trend_is_bounded_and_follows_the_latest_answers():

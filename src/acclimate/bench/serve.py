@@ -37,7 +37,7 @@ def throughput(
         feeds = [list(islice(source, _TURN)) for _ in range(streams)]
         tensors = [[batch.tensor for batch in model.batches(feed, 1)] for feed in feeds]
         answers: list[Sent] = []
-        contenders = {
+        contenders: dict[str, tuple[Callable[[], None], Callable[[], float]]] = {
             "loop": (
                 partial(_loop, [partial(_label, each) for each in adapters], tensors),
                 time.process_time,

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from acclimate.cli import options
-from acclimate.cli.console import SOME_FAILED, Interruption, say
+from acclimate.cli.console import SOME_FAILED, say
 from acclimate.drift import METHODS
 from acclimate.extras import require
 from acclimate.server import address
@@ -47,7 +48,10 @@ def serve(
     ] = Policy.save_every,
     idle_after: Annotated[float, _seconds("When a silent stream goes to disk.")] = Policy.idle_after,
     max_body_mb: Annotated[int, _limit("The size of a request.")] = Limits.body // MB,
-    max_pixels: Annotated[int, _limit("Pixels in an image.")] = Limits.pixels,
+    max_pixels: Annotated[
+        int | None,
+        _limit(f"Pixels in an image. Default: {Limits.pixels:,}, or {Limits.mask_pixels:,} for a segmenter."),
+    ] = None,
     max_streams: Annotated[int, _limit("Streams, in memory or on disk.")] = Limits.streams,
     max_active: Annotated[int, _limit("Streams in memory.")] = Limits.active,
     max_queue: Annotated[int, _limit("Unanswered requests of one stream.")] = Limits.queue,
@@ -58,7 +62,9 @@ def serve(
 ) -> None:
     """Serve a model over HTTP, with a stream that adapts for each camera."""
     policy = Policy(method, options.parse_settings(settings), seed, shadow, save_every, idle_after)
-    limits = Limits(max_body_mb * MB, max_pixels, streams=max_streams, active=max_active, queue=max_queue)
+    limits = Limits(body=max_body_mb * MB, streams=max_streams, active=max_active, queue=max_queue)
+    if max_pixels:
+        limits = replace(limits, pixels=max_pixels, mask_pixels=max_pixels)
     for module in ("fastapi", "uvicorn", "prometheus_client", "python_multipart"):
         require(module, extra="server", purpose="The server")
     with address.bind(host, port, token) as listener:
@@ -78,9 +84,7 @@ def serve(
                 print(json.dumps({"url": url, "model": name, "streams": count}), flush=True)
 
         _show_logs()
-        # uvicorn raises the signal again when it has stopped, and being asked to stop is no failure.
-        with Interruption():
-            run.run(fleet, listener, token, ready)
+        run.run(fleet, listener, token, ready)
     if fleet.lost:
         say(f"Stopped. These streams are back at their last save: {', '.join(fleet.lost)}.")
         raise typer.Exit(SOME_FAILED)

@@ -61,7 +61,8 @@ class Actions:
             slot.receipts.add(key, rows)
         if fleet.policy.save_every == 0:
             await fleet.write(slot, slot.save)
-        return Reply(rows, replayed)
+        named = zip(rows, upload.files, strict=True)
+        return Reply([row | {"path": path, "stream": slot.name} for row, (path, _) in named], replayed)
 
     async def switch(self, name: str, **modes: bool) -> StreamOut:
         """Turn `frozen` or `shadow` on or off."""
@@ -102,5 +103,4 @@ def _answer(slot: Slot, model: Model, batch: Batch, upload: Upload, key: str | N
         slot.count_failure()
         raise HTTPException(422, batch.errors[0])
     stream = slot.open(model)
-    kept = slot.receipts.answer(key, [name for name, _ in upload.files]) if key else None
-    return kept or slot.answer(stream, batch, retry=key in slot.receipts)
+    return slot.receipts.answer(key) or slot.answer(stream, batch, retry=key in slot.receipts)

@@ -34,11 +34,19 @@ _REFUSALS = {
     429: "There are too many streams or waiting requests.",
     507: "A state could not be written.",
 }
-_BINARY = {"type": "string", "format": "binary"}
+_TEXT = {"type": "string"}
+_BINARY = _TEXT | {"format": "binary"}
+# Stated by hand, since FastAPI's parsing of arguments is slow for a route that every frame takes.
 _UPLOAD = {
     "parameters": [
-        {"name": name, "in": "header", "schema": {"type": "string"}, "description": text}
-        for name, text in zip(_ID_HEADERS, ("An id that a retry repeats.", "The same."), strict=True)
+        {"name": "name", "in": "path", "required": True, "schema": _TEXT, "description": f"{NAME_RULE}."},
+        {
+            "name": _ID_HEADERS[0],
+            "in": "header",
+            "schema": _TEXT,
+            "description": "An id that a retry repeats.",
+        },
+        {"name": _ID_HEADERS[1], "in": "header", "schema": _TEXT, "description": "The same."},
     ],
     "requestBody": {
         "required": True,
@@ -80,16 +88,17 @@ def _refusals(*statuses: int) -> dict[int | str, dict[str, Any]]:
 
 
 def _add_images(app: FastAPI, fleet: Fleet, actions: Actions) -> None:
-    intake, refusals = Intake(fleet.limits), _refusals(400, 408, 409, 413, 422, 429, 507)
+    intake = Intake(fleet.limits, masks=fleet.served.model.card.dense)
+    refusals = _refusals(400, 408, 409, 413, 422, 429, 507)
 
     @app.post(f"{_STREAM}/images", response_model=list[RowOut], responses=refusals, openapi_extra=_UPLOAD)
-    async def images(name: Name, request: Request) -> Response:
+    async def images(request: Request) -> Response:
         """Answer one image, or several files in multipart, and adapt to them. A new name starts a stream.
 
         A retry, with the same id and images, is not learnt again and has 'Idempotent-Replayed: true'.
         """
         request_id = next(filter(None, map(request.headers.get, _ID_HEADERS)), None)
-        with fleet.admitted(name) as slot, intake.holding(request):
+        with fleet.admitted(request.path_params["name"]) as slot, intake.holding(request):
             reply = await actions.images(slot, await intake.read(request), request_id)
         headers = {"Idempotent-Replayed": "true"} if reply.replayed else None
         return Response(json.dumps(reply.rows), headers=headers, media_type="application/json")

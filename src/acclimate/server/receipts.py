@@ -1,7 +1,7 @@
 """The latest requests that a stream has learnt from, and what it answered, so that a retry is known."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 REQUESTS = 256
@@ -13,7 +13,7 @@ Answer = list[dict[str, Any]]
 class Receipts:
     """`saved` maps each request's key to its rows as JSON text, or to "" where those are not kept.
 
-    They are saved with the state, so they hold no file names, and no row that has a mask.
+    They are saved with the state, so no row that has a mask is kept.
     """
 
     def __init__(self, saved: Mapping[str, str]) -> None:
@@ -26,7 +26,7 @@ class Receipts:
     def add(self, key: str, answer: Answer) -> None:
         self.saved[key] = ""
         if not any("mask" in row for row in answer):
-            self.saved[key] = json.dumps([row | {"path": ""} for row in answer], separators=(",", ":"))
+            self.saved[key] = json.dumps(answer, separators=(",", ":"))
             self._rows[key] = len(answer)
         if len(self.saved) > REQUESTS:
             oldest = next(iter(self.saved))
@@ -37,8 +37,6 @@ class Receipts:
             del self._rows[oldest]
             self.saved[oldest] = ""
 
-    def answer(self, key: str, paths: Sequence[str]) -> Answer | None:
+    def answer(self, key: str | None) -> Answer | None:
         """The rows that the request got, if they are kept."""
-        if not (text := self.saved.get(key)):
-            return None
-        return [row | {"path": path} for row, path in zip(json.loads(text), paths, strict=True)]
+        return json.loads(self.saved[key]) if key in self._rows else None

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import signal
 import socket
 from collections.abc import Callable
 
@@ -29,7 +30,7 @@ def open_fleet(
 
 
 def run(fleet: Fleet, listener: socket.socket, token: str | None, ready: Callable[[], None]) -> None:
-    """Serve until SIGTERM or Ctrl-C, and save. `ready` is called once either of those would be heeded."""
+    """Serve until SIGTERM or Ctrl-C, and save. `ready` is called once connections are accepted."""
 
     class Server(uvicorn.Server):
         async def startup(self, sockets: list[socket.socket] | None = None) -> None:
@@ -47,7 +48,11 @@ def run(fleet: Fleet, listener: socket.socket, token: str | None, ready: Callabl
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=_DRAIN_SECONDS,
     )
-    Server(config).run([listener])
+    server = Server(config)
+    # uvicorn raises the signal again once it has stopped, and being asked to stop is no failure.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, server.handle_exit)
+    server.run([listener])
 
 
 def settle() -> None:

@@ -1,10 +1,13 @@
 """The JSON that the server answers with."""
 
+import base64
+import io
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
 from acclimate.api.rows import Row
+from acclimate.images.masks import write_mask
 
 
 class RowOut(BaseModel):
@@ -20,9 +23,12 @@ class RowOut(BaseModel):
     mask: str | None = Field(None, description="A segmenter's class indices, as a base64 indexed PNG.")
 
 
-def row_out(row: Row, stream: str) -> dict[str, Any]:
-    """`row` in the form of `RowOut`."""
-    return row.to_dict() | {"stream": stream}
+def row_out(row: Row) -> dict[str, Any]:
+    """`row` as JSON, with its mask."""
+    if row.mask is None:
+        return row.to_dict()
+    write_mask(row.mask, file := io.BytesIO())
+    return row.to_dict() | {"mask": base64.b64encode(file.getvalue()).decode()}
 
 
 class EventOut(BaseModel):

@@ -12,6 +12,7 @@ class Limits:
 
     body: int = 32 * MB
     pixels: int = 64_000_000  # of one image
+    mask_pixels: int = 16_000_000  # of one image for a segmenter, whose work grows with them
     files: int = 256  # of one request
     request_pixels: int = 1_000_000_000
     streams: int = 1024

@@ -108,7 +108,7 @@ class Slot:
                 else:
                     self._failed += 1
             self.touch()
-        return [row_out(row, self.name) for row in rows]
+        return [row_out(row) for row in rows]
 
     def count_failure(self) -> None:
         """Count a lone upload that was no image. That is not worth opening the stream for."""

@@ -6,21 +6,57 @@ living thread that has used torch, and slows every team once they outnumber the 
 """
 
 import asyncio
+from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+_BACKLOG = 4  # jobs behind a finished one, from which its result may be held
+_HOLD_SECONDS = 0.05
+
 
 class Engine:
-    """The thread that runs the model, first come first served."""
+    """The thread that runs the model, first come first served.
+
+    A step empties the processor's caches, after which HTTP costs several times as much. So while there is a
+    backlog, results are handed to the event loop a few at a time.
+    """
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "acclimate-engine")
+        self._jobs: deque[tuple[Future[Any], asyncio.Event]] = deque()
+        self._submitted = 0
+        self._timer: asyncio.TimerHandle | None = None
 
     async def __call__(self, work: Callable[..., T], *arguments: Any) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
+        loop, delivered = asyncio.get_running_loop(), asyncio.Event()
+        self._submitted = number = self._submitted + 1
+
+        def finished(_: object) -> None:
+            if self._submitted - number < _BACKLOG:
+                loop.call_soon_threadsafe(self._deliver)
+
+        job = self._thread.submit(work, *arguments)
+        self._jobs.append((job, delivered))
+        job.add_done_callback(finished)
+        self._set_timer()
+        await delivered.wait()
+        return job.result()
+
+    def _deliver(self) -> None:
+        while self._jobs and self._jobs[0][0].done():
+            self._jobs.popleft()[1].set()
+
+    def _set_timer(self) -> None:
+        if self._timer is None and len(self._jobs) > _BACKLOG:
+            self._timer = asyncio.get_running_loop().call_later(_HOLD_SECONDS, self._ring)
+
+    def _ring(self) -> None:
+        self._timer = None
+        self._deliver()
+        self._set_timer()
 
     def close(self) -> None:
         self._thread.shutdown()

@@ -5,7 +5,7 @@ import hashlib
 import io
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from fastapi import HTTPException, Request
@@ -52,7 +52,7 @@ class Upload:
         return small and self._pixels[0] <= _LIGHT_PIXELS
 
     def items(self) -> list[Item]:
-        """The files as inputs. One with too many pixels is refused by its header, and never decoded."""
+        """The files as nameless inputs. One with too many pixels is known by its header, and not decoded."""
         most, together = self.limits.pixels, self.limits.request_pixels
         error = f"The image has more than the limit of {most:,} pixels. Scale it down."
         if self.lone and self._pixels[0] > most:
@@ -60,8 +60,8 @@ class Upload:
         if sum(pixels for pixels in self._pixels if pixels <= most) > together:
             raise HTTPException(413, f"The images have over {together:,} pixels in all. Split the request.")
         return [
-            Item(name, content, error=error if pixels > most else None)
-            for (name, content), pixels in zip(self.files, self._pixels, strict=True)
+            Item("upload", content, error=error if pixels > most else None)
+            for (_, content), pixels in zip(self.files, self._pixels, strict=True)
         ]
 
     @cached_property
@@ -82,8 +82,8 @@ def _count_pixels(content: bytes) -> float:
 class Intake:
     """Reads bodies, and counts the bytes of those that are not answered yet."""
 
-    def __init__(self, limits: Limits) -> None:
-        self._limits = limits
+    def __init__(self, limits: Limits, *, masks: bool) -> None:
+        self._limits = replace(limits, pixels=limits.mask_pixels) if masks else limits
         self._held: dict[int, int] = {}
         self._total = 0
 
