@@ -8,14 +8,21 @@ from acclimate.errors import AcclimateError
 if TYPE_CHECKING:
     from acclimate.api.adapters import adapt
     from acclimate.api.creation import init
+    from acclimate.api.learning.learner import Learner
     from acclimate.api.model import load
     from acclimate.api.sites.site import Site
 
 __version__ = "0.1.0"
-__all__ = ["AcclimateError", "Site", "__version__", "adapt", "init", "load"]
+__all__ = ["AcclimateError", "Learner", "Site", "__version__", "adapt", "init", "load"]
 
 # Importing torch takes seconds, so it waits until one of these is used.
-_HOMES = {"adapt": "adapters", "init": "creation", "load": "model", "Site": "sites.site"}
+_HOMES = {
+    "adapt": "adapters",
+    "init": "creation",
+    "load": "model",
+    "Learner": "learning.learner",
+    "Site": "sites.site",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -11,10 +11,13 @@ from torch import Tensor, nn
 
 from acclimate.api import calibration as batches
 from acclimate.api.cards import ModelCard, refuse_inside
+from acclimate.api.learning import stored as learnt
+from acclimate.api.learning.own import introduce
 from acclimate.api.model import Model, assemble, open_stored
 from acclimate.drift.calibration import calibrate as summarise
 from acclimate.errors import AcclimateError
 from acclimate.images.lists import read_classes
+from acclimate.incremental.auto.extension import Extension
 from acclimate.models import sources
 from acclimate.models.checkpoint import read_checkpoint
 from acclimate.models.factory import Factory
@@ -86,9 +89,22 @@ def init(
         if (stored.preprocessing, stored.head) != (card.preprocessing, card.head):
             raise AcclimateError(f"That change outdates the calibration of '{name}'. Give --calibrate again.")
         tensors["calibration"] = Folder(name).tensors("calibration")
+    known = (
+        None
+        if calibrate is None
+        else introduce(replace(model, card=card), calibrate, tensors["calibration"], seed)
+    )
+    if calibrate is None and stored and stored.learnt:
+        known = learnt.read(Folder(name), Folder(name).current())
+        known = replace(known, card=card.model_copy(update={"learnt": stored.learnt}))
     if code is not None:
         code.approve(card.fingerprint)
-    target.write(card.kind, card.model_dump(mode="json"), tensors, note=f"init from {card.name}")
+    note = f"init from {card.name}"
+    if known is not None:
+        learnt.write(target, known, tensors.get("weights", {}), note)
+        network = Extension(model.network, {}).network(known.state)
+        return Model(known.card, network, dict(known.calibration), target.path.absolute())
+    target.write(card.kind, card.model_dump(mode="json"), tensors, note)
     return Model(card, model.network, tensors.get("calibration"), target.path.absolute())
 
 
@@ -107,7 +123,10 @@ def _open(
     if state is not None:
         raise AcclimateError(f"'{name}' has weights of its own. With --weights, name the architecture.")
     version = folder.current()
-    return open_stored(folder, version, None), None, ModelCard.read(folder, version)
+    card = ModelCard.read(folder, version)
+    if card.role in ("learnt model", "site"):
+        raise AcclimateError(f"'{name}' is a {card.role}, which `init` would lose. Copy its folder instead.")
+    return open_stored(folder, version, None), None, card
 
 
 def _names(classes: _Path | Sequence[str]) -> Names:

@@ -5,7 +5,19 @@ from typing import Annotated
 import typer
 
 from acclimate import __version__
-from acclimate.cli import bench, bench_federated, demo, federate, folders, init, run, serve
+from acclimate.cli import (
+    bench,
+    bench_federated,
+    bench_incremental,
+    bench_serve,
+    demo,
+    federate,
+    folders,
+    init,
+    learn,
+    run,
+    serve,
+)
 from acclimate.cli.console import Commands
 
 app = typer.Typer(cls=Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -15,9 +27,15 @@ app.command()(run.predict)
 app.command()(run.adapt)
 app.command()(folders.info)
 app.command()(folders.rollback)
+app.command()(learn.learn)
+app.command()(learn.forget)
+app.command()(learn.rename)
+app.command()(learn.unknowns)
 app.command()(serve.serve)
 app.add_typer(federate.app, name="federate")
+bench.app.command()(bench_incremental.incremental)
 bench.app.command()(bench_federated.federated)
+bench.app.command()(bench_serve.serve)
 app.add_typer(bench.app, name="bench")
 
 

@@ -5,7 +5,7 @@ import os
 import re
 import signal
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -60,6 +60,19 @@ def show_facts(facts: Iterable[tuple[str, object]], *, stderr: bool = False) -> 
     width = max(len(name) for name, _ in facts)
     for name, value in facts:
         typer.echo(f"{typer.style(plain(name).ljust(width), bold=True)}  {plain(value)}", err=stderr)
+
+
+def show_table(rows: Sequence[Sequence[object]], *, names: int) -> None:
+    """Aligned columns on standard output: the first `names` to the left, and the figures to the right."""
+    cells = [[plain(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        sized = enumerate(zip(row, widths, strict=True))
+        print(
+            "  ".join(
+                cell.ljust(width) if index < names else cell.rjust(width) for index, (cell, width) in sized
+            )
+        )
 
 
 @contextmanager

@@ -4,6 +4,16 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from acclimate.errors import AcclimateError
+
+DEFAULT_BACKBONE = "timm/vit_base_patch16_224.augreg_in21k"
+MAX_IMAGES = 200_000
+
+
+def too_many() -> AcclimateError:
+    """The refusal of a task past `MAX_IMAGES`."""
+    return AcclimateError(f"One task can have {MAX_IMAGES:,} images at most. Learn these in several parts.")
+
 
 class Learnt(BaseModel, frozen=True, defer_build=True):
     """`ids` and `images` have an entry for each class of the card."""
@@ -18,6 +28,7 @@ class Learnt(BaseModel, frozen=True, defer_build=True):
     own_ids: list[int] = []
     threshold: float | None = None
     tasks: int = 0
+    files: list[str] = []  # the tensor files that hold the method's state
 
     @property
     def plain(self) -> bool:

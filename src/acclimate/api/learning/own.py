@@ -1,0 +1,30 @@
+"""Give the user's own classifier an unknown score, and the means to learn more, from labelled images."""
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from acclimate.api.learning.examples import Examples
+from acclimate.api.learning.knowledge import Knowledge
+from acclimate.api.learning.names import ClassNames
+from acclimate.api.model import Model
+from acclimate.images.inputs import Inputs, iter_items
+from acclimate.incremental.auto import MAX_FEATURES
+from acclimate.incremental.auto.extension import Extension
+
+
+def introduce(model: Model, images: Inputs, calibration: Mapping[str, Tensor], seed: int) -> Knowledge | None:
+    """What `model` knows once it has seen `images`, or None unless they show each of its classes.
+
+    A class with no image would be called unknown.
+    """
+    card, network = model.card, model.network
+    if card.dense or card.head is None or network.head_weight.shape[1] > MAX_FEATURES:
+        return None
+    if {item.label for item in iter_items(images, card.spellings)} - {None} != set(card.classes):
+        return None
+    labelled = (item for item in iter_items(images, card.spellings) if item.label is not None)
+    examples = Examples(labelled, ClassNames(card.classes, card.aliases), card.preprocessing)
+    method = Extension(network, {})
+    empty = Knowledge.empty(card, method, calibration)
+    return empty.plus(method, examples, card.classes, seed, lambda stage, done, total: None)[0]

@@ -1,0 +1,212 @@
+"""The class-incremental protocol: classes in the order of seed 1993, cut into tasks, scored after each."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, islice
+from pathlib import Path
+from typing import Any, get_args
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from acclimate.api.learning.examples import Examples
+from acclimate.api.learning.names import ClassNames
+from acclimate.bench.cost import plain_pass, timed
+from acclimate.errors import AcclimateError
+from acclimate.images.inputs import iter_items
+from acclimate.images.preprocess import Preprocessing
+from acclimate.incremental import METHODS, method_named, peers
+from acclimate.incremental.cache import Cache
+from acclimate.incremental.god import God
+from acclimate.incremental.god.settings import Mode
+from acclimate.incremental.method import Classifier, Method, State, Task, by_class
+from acclimate.incremental.threshold import PASSING, threshold
+from acclimate.models.network import Network
+from acclimate.models.unknown import unknown_scores
+
+ORDER_SEED = 1993
+
+_PEERS = {"ncm": peers.Ncm, "ranpac": peers.Ranpac}
+_CACHE_MB = 2048
+_BATCH = 32
+_TIMED, _TURNS = 16, 3  # images in a batch, and batches
+_DRAWN_CLASSES, _DRAWN_IMAGES, _FEWEST_DRAWN = 20, 30, 8
+
+
+def method_class(name: str) -> type[Method[Any]]:
+    """One of ours, or a peer."""
+    if name not in (*METHODS, *_PEERS):
+        raise AcclimateError(f"There is no method {name!r}. Choose from {', '.join([*METHODS, *_PEERS])}.")
+    return _PEERS.get(name) or method_named(name)
+
+
+@dataclass(frozen=True)
+class Data:
+    """A folder with train/ and test/. `classes` are in the protocol's order; `sizes` count each task's."""
+
+    root: Path
+    classes: list[str]
+    sizes: list[int]
+    preprocessing: Preprocessing
+    limit: int | None
+
+    def examples(self, half: str, start: int, stop: int) -> Examples:
+        """The images of those classes. `limit` caps each class."""
+        folders = [self.root / half / name for name in self.classes[start:stop]]
+        items = (
+            replace(item, label=each.name)
+            for each in folders
+            for item in islice(iter_items(each), self.limit)
+        )
+        found = Examples(items, ClassNames(self.classes, {}), self.preprocessing)
+        if found.failures:
+            raise AcclimateError(f"'{found.failures[0].path}' is unreadable. {found.failures[0].error}")
+        if missing := set(range(start, stop)) - set(found.labels):
+            raise AcclimateError(
+                f"'{folders[min(missing) - start]}' holds no image. Add some, or remove the class."
+            )
+        return found
+
+
+def ordered_classes(root: Path) -> list[str]:
+    """The class folders, sorted by name and then permuted."""
+    halves = [root / "train", root / "test"]
+    if not all(half.is_dir() for half in halves):
+        raise AcclimateError(f"'{root}' needs train/ and test/, each with a sub-folder for each class.")
+    train, test = (
+        {each.name for each in half.iterdir() if each.is_dir() and each.name[0] != "."} for half in halves
+    )
+    if train != test:
+        raise AcclimateError(
+            f"'{min(train ^ test)}' is in only one of train/ and test/. Both need every class."
+        )
+    names = sorted(train)
+    return [names[index] for index in np.random.RandomState(ORDER_SEED).permutation(len(names))]
+
+
+def task_sizes(tasks: Sequence[int], classes: int) -> list[int]:
+    """One number is a count of tasks, of which the last take the remainder. Several are the tasks' sizes."""
+    sizes = list(tasks)
+    if len(sizes) == 1 and sizes[0] > 0:
+        sizes = [(classes + turn) // sizes[0] for turn in range(sizes[0])]
+    if min(sizes) < 1 or sum(sizes) > classes:
+        raise AcclimateError(f"The tasks {list(tasks)} don't fit {classes} classes. Give each at least one.")
+    return sizes
+
+
+def separation(known: Tensor, unknown: Tensor) -> dict[str, float]:
+    """AUROC, and the share of unknown images that pass where 95 % of known ones do, both in percent."""
+    ordered = known.sort().values
+    below = torch.searchsorted(ordered, unknown) + torch.searchsorted(ordered, unknown, right=True)
+    bar = ordered[int(np.ceil(PASSING * len(known))) - 1]
+    return {"auroc": 50 * float(below.double().mean()) / len(known), "fpr95": _percent(unknown <= bar)}
+
+
+def forgetting(by_task: Sequence[Sequence[float]]) -> float | None:
+    """The mean, over all tasks but the last, of each one's best accuracy less its final one."""
+    drops = [max(row[task] for row in by_task[task:]) - by_task[-1][task] for task in range(len(by_task) - 1)]
+    return sum(drops) / len(drops) if drops else None
+
+
+class Run:
+    """One method on one data set. Without `curve`, only the middle task and the last are scored."""
+
+    def __init__(self, method: Method[Any], data: Data, test: Examples, seed: int, *, curve: bool) -> None:
+        self._method, self._data, self._test, self._curve = method, data, test, curve
+        self._generator = torch.Generator().manual_seed(seed)
+        self._truth = torch.tensor(test.labels)
+        self._ends = list(accumulate(data.sizes))
+        self._encodings = Cache(_CACHE_MB)
+        self._state: State = {}
+
+    def __call__(self, advance: Callable[[int], object]) -> dict[str, Any]:
+        """The figures, as JSON. Shares are in percent."""
+        seconds, images, sizes, by_task = [], [], [], []
+        result: dict[str, Any] = {"curve": [], "auroc": None, "fpr95": None}
+        middle = max(len(self._ends) // 2, 1) - 1
+        for number, (start, stop) in enumerate(zip([0, *self._ends], self._ends, strict=False)):
+            examples, began = self._data.examples("train", start, stop), time.perf_counter()
+            task = Task(examples.read, torch.tensor(examples.labels), stop, self._generator)
+            self._state = state = self._method.learn(self._state, task)[0]
+            seconds.append(time.perf_counter() - began)
+            images.append(len(examples))
+            sizes.append(sum(value.numel() for value in state.values()))
+            if self._curve or number in (middle, len(self._ends) - 1):
+                self._model = self._method.classifier(state)
+                correct, scores = self._score(self._truth < stop)
+                truth, bar = self._truth[self._truth < stop], threshold(state)
+                tasks = torch.bucketize(truth, torch.tensor(self._ends), right=True)
+                by_task.append([_percent(correct[tasks == each]) for each in range(number + 1)])
+                passing = None if bar is None else _percent(scores <= bar)
+                result["curve"].append({"classes": stop, "accuracy": _percent(correct), "passing": passing})
+                if number == middle and stop < self._ends[-1]:
+                    result |= separation(scores, self._score(self._truth >= stop)[1]) | {"known": stop}
+            advance(1)
+        accuracies = [each["accuracy"] for each in result["curve"]]
+        one_pass, predicting = self._costs()
+        return result | {
+            "average": sum(accuracies) / len(accuracies) if self._curve else None,
+            "last": accuracies[-1],
+            "forgetting": forgetting(by_task) if self._curve else None,
+            "passing": result["curve"][-1]["passing"],
+            "parameters_a_task": (sizes[-1] - sizes[0]) / (len(sizes) - 1) if len(sizes) > 1 else None,
+            "learn_seconds": sum(seconds),
+            "learn_passes": sum(seconds[1:]) / sum(images[1:]) / one_pass if len(images) > 1 else None,
+            "predict_passes": predicting,
+        }
+
+    def picture(self) -> tuple[Tensor, Tensor]:
+        """Some test images of the first classes, placed by t-SNE of their logits, and their labels."""
+        from sklearn.manifold import TSNE
+
+        chosen = self._truth < min(_DRAWN_CLASSES, self._ends[-1])
+        rows = torch.cat([rows[:_DRAWN_IMAGES] for rows in by_class(self._truth[chosen])])
+        rows = chosen.nonzero()[rows, 0]
+        logits = self._logits(rows)
+        points = (logits - logits.mean(1, keepdim=True)).numpy()
+        if len(rows) > _FEWEST_DRAWN:
+            points = TSNE(perplexity=min(30, len(rows) / 4), random_state=0).fit_transform(points)
+        return torch.from_numpy(points[:, :2]), self._truth[rows]
+
+    def _costs(self) -> tuple[float, dict[str, float]]:
+        """The seconds of one image's pass, and the passes that predicting costs, in each mode."""
+        method = self._method
+        modes = {"": method}
+        if isinstance(method, God):
+            given = method.settings.model_dump()
+            modes = {
+                mode: God(method.backbone, method.device, given | {"mode": mode}) for mode in get_args(Mode)
+            }
+        calls = {mode: each.network(self._state).logits for mode, each in modes.items()}
+        plain = plain_pass(Network(method.backbone, device=method.device))
+        rows = torch.randperm(len(self._truth), generator=self._generator)[: _TIMED * (1 + _TURNS)]
+        batches = [
+            self._test.read(each).to(method.device) for each in rows.tensor_split(1 + _TURNS) if len(each)
+        ]
+        turns = torch.tensor(
+            [[timed(call, batch)[1] for call in (plain, *calls.values())] for batch in batches]
+        )
+        seconds = turns[1:].sum(0).tolist()  # The first turn warms up.
+        passes = {mode: each / seconds[0] for mode, each in zip(calls, seconds[1:], strict=True)}
+        return seconds[0] / sum(map(len, batches[1:])), passes
+
+    @torch.no_grad()
+    def _logits(self, rows: Tensor) -> Tensor:
+        """The latest model's logits. Only the first task changes its trunk, whose outputs are kept."""
+        model: Classifier = self._model
+        device = self._method.device
+
+        def encode(missing: Tensor) -> Tensor:
+            return model.trunk(self._test.read(missing).to(device))
+
+        return torch.cat([model.top(self._encodings(encode, each)).cpu() for each in rows.split(_BATCH)])
+
+    def _score(self, chosen: Tensor) -> tuple[Tensor, Tensor]:
+        logits = self._logits(chosen.nonzero()[:, 0])
+        return logits.argmax(1) == self._truth[chosen], unknown_scores(logits)
+
+
+def _percent(marks: Tensor) -> float:
+    return 100 * float(marks.double().mean())

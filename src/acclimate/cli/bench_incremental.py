@@ -1,0 +1,110 @@
+"""`acclimate bench incremental`."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from acclimate.api.learning.record import DEFAULT_BACKBONE
+from acclimate.cli import options
+from acclimate.cli.console import progress_bar, say, show_json, show_table
+from acclimate.errors import AcclimateError
+from acclimate.extras import require
+from acclimate.store import atomic_write
+
+_COLUMNS = {
+    "average": "average %",
+    "last": "last %",
+    "forgetting": "forgetting",
+    "auroc": "AUROC",
+    "fpr95": "FPR@95",
+    "passing": "passing %",
+}
+
+
+def incremental(
+    data: Annotated[Path, typer.Argument(help="A folder with train/ and test/, each with class folders.")],
+    backbone: Annotated[
+        str, typer.Option(metavar="NAME", help="A timm or transformers model.")
+    ] = DEFAULT_BACKBONE,
+    method: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME[:SETTING=VALUE,...]", help="Repeatable. Default: ncm, ranpac, god, auto."),
+    ] = None,
+    tasks: Annotated[
+        str, typer.Option(metavar="N|N,N,...", help="How many tasks, or how many classes each one has.")
+    ] = "10",
+    limit: Annotated[int | None, typer.Option(min=1, help="Most images of a class, in each half.")] = None,
+    curve: Annotated[
+        bool, typer.Option(help="Score after every task, or only the middle and the last.")
+    ] = True,
+    out: Annotated[Path, typer.Option(help="Gets incremental.json and incremental.png.")] = Path(
+        "acclimate-bench"
+    ),
+    force: options.Force = False,
+    device: options.Device = "auto",
+    seed: options.Seed = 0,
+    as_json: options.AsJson = False,
+) -> None:
+    """Learn a data set task by task. Prints accuracy, rejection and cost, and saves JSON and a plot."""
+    require("sklearn", extra="bench", purpose="This benchmark")
+    figures, picture = out / "incremental.json", out / "incremental.png"
+    for path in (figures, picture):
+        if path.exists() and not force:
+            raise AcclimateError(f"'{path}' exists. Name another --out, or replace it with --force.")
+    if not all(each.strip().isdecimal() for each in tasks.split(",")):
+        raise AcclimateError(
+            f"--tasks '{tasks}' is not valid. Write a count such as 10, or sizes such as 3,1,3."
+        )
+
+    from acclimate.api.learning.opening import open_backbone
+    from acclimate.bench import incremental as bench
+    from acclimate.bench.incremental_plot import draw
+    from acclimate.bench.machine import machine
+    from acclimate.models.network import resolve_device
+
+    classes, place = bench.ordered_classes(data), resolve_device(device)
+    sizes = bench.task_sizes([int(each) for each in tasks.split(",")], len(classes))
+    source, card = open_backbone(backbone)
+    methods = {}
+    for text in method or ["ncm", "ranpac", "god", "auto"]:
+        name, _, pairs = text.partition(":")
+        settings = options.parse_settings(pairs.split(",") if pairs else None)
+        methods[text] = bench.method_class(name)(source.module, place, settings)
+    found = bench.Data(data, classes[: sum(sizes)], sizes, card.preprocessing, limit)
+    test = found.examples("test", 0, sum(sizes))
+    out.mkdir(parents=True, exist_ok=True)
+
+    results: list[dict[str, Any]] = []
+    setup = {"backbone": card.name, "tasks": sizes, "limit": limit, "test_images": len(test), "seed": seed}
+    record, pictures = {"setup": setup | machine(place), "results": results}, {}
+    with progress_bar("Learning", len(sizes) * len(methods)) as advance:
+        for text, chosen in methods.items():
+            run = bench.Run(chosen, found, test, seed, curve=curve)
+            results.append({"method": text} | run(advance))
+            # After every row, so that an interrupted benchmark keeps what it has.
+            with atomic_write(figures, "w") as file:
+                json.dump(record, file, indent=1)
+            pictures[text] = run.picture()
+    with atomic_write(picture) as file:
+        draw(results, pictures, file)
+    if as_json:
+        show_json(record)
+    else:
+        show_table(_rows(results), names=1)
+    say(f"Saved {figures} and {picture}")
+
+
+def _rows(results: Sequence[Mapping[str, Any]]) -> list[list[str]]:
+    def shown(value: float | None, form: str = ".1f") -> str:
+        return "" if value is None else format(value, form)
+
+    rows = [["method", *_COLUMNS.values(), "numbers a task", "learn s", "learn passes", "predict passes"]]
+    for result in results:
+        costs = [shown(result["parameters_a_task"], ",.0f"), shown(result["learn_seconds"], ".0f")]
+        costs += [shown(result["learn_passes"], ".2f")]
+        costs += [", ".join(f"{mode} {cost:.2f}".strip() for mode, cost in result["predict_passes"].items())]
+        rows.append([result["method"], *(shown(result[key]) for key in _COLUMNS), *costs])
+    return rows

@@ -1,0 +1,179 @@
+"""`acclimate learn`, `forget`, `rename` and `unknowns`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from acclimate.api.learning.record import DEFAULT_BACKBONE
+from acclimate.cli import options
+from acclimate.cli.console import SOME_FAILED, progress_bar, say, show_facts, show_json, show_table
+from acclimate.cli.folders import show_folder
+from acclimate.incremental import METHODS
+
+if TYPE_CHECKING:
+    from acclimate.api.learning.lesson import Lesson
+
+Learnt = Annotated[
+    Path, typer.Argument(metavar="MODEL", help="A folder that `learn` or `init --calibrate` wrote.")
+]
+
+_SHOWN_FAILURES = 10
+
+
+def learn(
+    model: Annotated[
+        Path, typer.Argument(metavar="MODEL", help="A new folder, or a model to add classes to.")
+    ],
+    images: Annotated[
+        list[str],
+        typer.Argument(metavar="IMAGES...", help="A folder of class folders, or a labelled CSV list."),
+    ],
+    backbone: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help=f"What a new model starts from. Default: {DEFAULT_BACKBONE}."),
+    ] = None,
+    method: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help=f"{', '.join(METHODS)}. Default: the model's own, or auto."),
+    ] = None,
+    label: Annotated[str | None, typer.Option(metavar="CLASS", help="The class of all the images.")] = None,
+    epochs: Annotated[int | None, typer.Option(min=1, help="For god. The same as --set epochs=N.")] = None,
+    settings: options.Settings = None,
+    as_json: options.AsJson = False,
+    factory: options.FactoryName = None,
+    device: options.Device = "auto",
+    seed: options.Seed = 0,
+) -> None:
+    """Add classes to a model, or images to its classes. The earlier images are not needed."""
+    from acclimate.api.learning.folders import check_task, learning
+
+    chosen = options.parse_settings(settings) | ({} if epochs is None else {"epochs": str(epochs)})
+    total = check_task(model, images, label)
+    opening = {"device": device, "seed": seed, "factory": factory}
+    with learning(model, backbone, method, chosen, opening) as learner, _stages(total) as progress:
+        lesson = learner.learn(images, label, progress=progress)
+    if as_json:
+        show_json(lesson.to_dict() | {"model_classes": learner.classes})
+    else:
+        _show_lesson(lesson, model, len(learner.classes))
+    raise typer.Exit(SOME_FAILED if lesson.failures else 0)
+
+
+def forget(
+    model: Learnt,
+    classes: Annotated[list[str], typer.Argument(metavar="CLASS...")],
+    as_json: options.AsJson = False,
+    factory: options.FactoryName = None,
+    device: options.Device = "auto",
+    seed: options.Seed = 0,
+) -> None:
+    """Remove classes from a model. Its older versions still hold them."""
+    from acclimate.api.learning.folders import changing
+
+    with changing(model, {"device": device, "factory": factory}) as learner:
+        learner.forget(*classes)
+    show_folder(model, as_json=as_json)
+
+
+def rename(
+    model: Learnt,
+    old: Annotated[str, typer.Argument(metavar="OLD")],
+    new: Annotated[str, typer.Argument(metavar="NEW")],
+    as_json: options.AsJson = False,
+    device: options.Device = "auto",
+    seed: options.Seed = 0,
+) -> None:
+    """Give a class another name."""
+    from acclimate.api.learning.folders import rename_class
+
+    rename_class(model, old, new)
+    show_folder(model, as_json=as_json)
+
+
+def unknowns(
+    model: Learnt,
+    inputs: Annotated[
+        list[str], typer.Argument(metavar="INPUT...", help="Images, folders, CSV lists or videos.")
+    ],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder for the groups.")],
+    groups: Annotated[
+        int | None, typer.Option(min=1, help="How many groups. Default: as many as it finds.")
+    ] = None,
+    every: Annotated[int, typer.Option(min=1, metavar="N", help="Take every Nth frame of a video.")] = 1,
+    as_json: options.AsJson = False,
+    factory: options.FactoryName = None,
+    device: options.Device = "auto",
+    seed: options.Seed = 0,
+) -> None:
+    """Copy the images that a model calls unknown into folders, grouped by likeness."""
+    from acclimate.api.learning.folders import check_empty
+    from acclimate.images.inputs import survey
+
+    total = -(-survey(inputs) // every)
+    check_empty(out, model)
+    from acclimate.api.learning.unknowns import gather
+    from acclimate.api.model import load
+
+    loaded = load(model, device=device, factory=factory)
+    with progress_bar("Looking", total) as advance:
+        found = gather(loaded, loaded.items(inputs, every=every), out, groups=groups, advance=advance)
+    if as_json:
+        show_json(found.to_dict())
+    else:
+        facts = [("Images", f"{found.images:,}, of which {found.unknown:,} are unknown")]
+        facts += [("Failed", f"{row.path}: {row.error}") for row in found.failures[:_SHOWN_FAILURES]]
+        facts += [(each.name, f"{each.images:,} images, nearest to {each.nearest}") for each in found.groups]
+        show_facts([*facts, *([("Sheet", found.sheet)] if found.sheet else [])])
+        if found.groups:
+            say(
+                "Rename the folders after their classes, remove strays, and pass them to `learn`."
+            )
+    raise typer.Exit(SOME_FAILED if found.failures else 0)
+
+
+@contextmanager
+def _stages(images: int) -> Iterator[Callable[[str, int, int], None]]:
+    """Yield a function that shows a bar for each stage in turn. A total of 0 stands for `images`."""
+    with ExitStack() as bar:
+        shown, so_far, advance = "", 0, None
+
+        def progress(stage: str, done: int, total: int) -> None:
+            nonlocal shown, so_far, advance
+            if stage != shown or advance is None:
+                bar.close()
+                shown, so_far, advance = stage, 0, bar.enter_context(progress_bar(stage, total or images))
+            advance(done - so_far)
+            so_far = done
+
+        yield progress
+
+
+def _show_lesson(lesson: "Lesson", model: Path, classes: int) -> None:
+    rows = [["class", "resembles", "images", "held out", "accuracy"]]
+    for each in lesson.classes:
+        like = ", ".join(f"{name} {share:.0%}" for name, share in each.resembles.items())
+        accuracy = "" if each.accuracy is None else f"{each.accuracy:.1%}"
+        rows.append(
+            [each.name + " (more)" * (not each.new), like, f"{each.images:,}", f"{each.held_out:,}", accuracy]
+        )
+    if lesson.classes:
+        show_table(rows, names=2)
+    facts = [
+        (
+            "Model",
+            f"{model}, {classes:,} class{'es' * (classes != 1)}{'' if lesson.classes else ', unchanged'}",
+        )
+    ]
+    if lesson.accuracy is not None:
+        facts.append(("Accuracy", f"{lesson.accuracy:.1%} on held-out images, choosing among all classes"))
+    if lesson.repeats:
+        facts.append(("Left out", f"{lesson.repeats:,} images that were learnt already"))
+    if lesson.unnamed:
+        facts.append(("Left out", f"groups that were not renamed: {', '.join(lesson.unnamed)}"))
+    facts += [("Failed", f"{row.path}: {row.error}") for row in lesson.failures[:_SHOWN_FAILURES]]
+    if len(lesson.failures) > _SHOWN_FAILURES:
+        facts.append(("Failed", f"{len(lesson.failures):,} in all; --json lists them"))
+    show_facts(facts)

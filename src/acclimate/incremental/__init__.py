@@ -1,0 +1,19 @@
+"""Learn new classes without old images, and score unknown things. Tensors in, tensors out."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from acclimate.errors import AcclimateError
+
+if TYPE_CHECKING:
+    from acclimate.incremental.method import Method
+
+# Each is the class of that name in the package of that name, imported on use so that listing needs no torch.
+METHODS = ("auto", "god")
+
+
+def method_named(name: str) -> "type[Method[Any]]":
+    """The class of one of `METHODS`."""
+    if name not in METHODS:
+        raise AcclimateError(f"There is no method {name!r} for learning. Choose from {', '.join(METHODS)}.")
+    return getattr(import_module(f"{__name__}.{name}"), name.title())

@@ -1,0 +1,25 @@
+"""A method's settings, which are checked once."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import pydantic
+
+from acclimate.errors import AcclimateError
+from acclimate.models.adapter import Settings
+
+__all__ = ["Settings", "validate"]
+
+S = TypeVar("S", bound=Settings)
+
+
+def validate(schema: type[S], method: str, given: Mapping[str, Any]) -> S:
+    """The settings of `method`, or an error that lists them."""
+    try:
+        return schema(**given)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        raise AcclimateError(
+            f"The setting {first['loc'][0]}={first['input']!r} does not suit {method}: "
+            f"{first['msg']}. Its settings are: {', '.join(schema.model_fields) or 'none'}."
+        ) from None
