@@ -23,7 +23,7 @@ def film(path, codec="libx264", count=30, turn=None, sound=0):
     """Frame n has the grey level 5n, under noise, and a white corner at the top left. 10 frames a second."""
     random = np.random.default_rng(0)
     with av.open(path, "w", options={"movflags": "faststart"} if path.suffix == ".mp4" else {}) as container:
-        stream = container.add_stream(codec, 10, options={"qmin": "1", "qmax": "8"})
+        stream = container.add_stream(codec, 10, options={"qmax": "8"} if codec == "mjpeg" else {"crf": "12"})
         stream.width, stream.height, stream.pix_fmt = 64, 48, "yuvj420p" if codec == "mjpeg" else "yuv420p"
         audio = container.add_stream("aac", 8000, layout="mono") if sound else None
         if turn:

@@ -88,9 +88,9 @@ def test_a_final_softmax_is_not_applied_twice(batch):
     torch.testing.assert_close(Network(model).logits(batch).softmax(1), model(batch.clone()))
 
 
-def test_a_class_map_is_refused(batch):
-    with pytest.raises(acclimate.AcclimateError, match=r"shape \(2, 5, 32, 32\)"):
-        acclimate.adapt(nn.Conv2d(3, 5, 1))(batch)
+def test_a_row_for_each_token_is_refused(batch):
+    with pytest.raises(acclimate.AcclimateError, match=r"shape \(2, 5, 1024\)"):
+        acclimate.adapt(nn.Sequential(nn.Conv2d(3, 5, 1), nn.Flatten(2)))(batch)
 
 
 def test_adapters_share_weights_with_each_other_and_not_with_the_caller(batch):

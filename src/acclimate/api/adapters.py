@@ -29,7 +29,7 @@ def adapt(
     device: str | torch.device | None = None,
     **settings: Any,
 ) -> "Adapter[Any]":
-    """Wrap a classifier in an adapter: `adapter(batch)` predicts and adapts. `model` is left as it is.
+    """Wrap a classifier or segmenter: `adapter(batch)` predicts and adapts. `model` is left as it is.
 
     `calibration` is clean images, as a tensor, an (images, labels) pair, a DataLoader of either, or for a
     timm model a folder. `normalization` is the (mean, std) that batches were normalised with; timm models

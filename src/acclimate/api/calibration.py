@@ -11,6 +11,7 @@ from torch import Tensor
 from acclimate.errors import AcclimateError
 from acclimate.images.batches import iter_batches
 from acclimate.images.inputs import iter_entries, iter_items, survey
+from acclimate.images.masks import with_true_masks
 from acclimate.images.preprocess import Preprocessing
 
 Labelled: TypeAlias = tuple[Tensor, Tensor | None]
@@ -28,6 +29,8 @@ def from_files(
     """Batches of a folder or list, shuffled, since class folders would give batches of one class."""
     survey(inputs)
     entries = list(iter_entries(inputs, spellings))
+    if "masks" not in classes:
+        entries = list(with_true_masks(entries))
     random.Random(seed).shuffle(entries)
     items = iter_items(entries)
     index: dict[str | None, int] = {name: position for position, name in enumerate(classes)}
@@ -53,7 +56,11 @@ def from_tensors(given: Any, seed: int) -> Iterator[Labelled]:
 def _is_pair(given: Any) -> bool:
     if not (isinstance(given, tuple | list) and len(given) == 2 and isinstance(given[0], Tensor)):
         return False
-    return not isinstance(given[1], Tensor) or given[1].ndim < given[0].ndim
+    return (
+        not isinstance(given[1], Tensor)
+        or given[1].ndim < given[0].ndim
+        or given[1].shape[1:] != given[0].shape[1:]
+    )
 
 
 def _as_batch(part: Any) -> Labelled:
@@ -66,9 +73,11 @@ def _as_batch(part: Any) -> Labelled:
             f"Calibration got {found}. Pass batches as the model takes them: a tensor, an (images, labels) "
             "pair, or a DataLoader of either."
         )
-    if labels is None:
+    labels = None if labels is None else torch.as_tensor(labels)
+    if labels is None or (
+        labels.ndim >= 3 and labels.numel() > len(images)
+    ):  # A segmenter's masks aren't needed.
         return images, None
-    labels = torch.as_tensor(labels)
     if labels.numel() != len(images):
         raise AcclimateError(
             f"Calibration got {len(images)} images and labels of shape {tuple(labels.shape)}. "

@@ -1,4 +1,4 @@
-"""A classifier together with its class names and preprocessing."""
+"""A classifier or segmenter together with its class names and preprocessing."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -13,10 +13,12 @@ from torch import Tensor
 from acclimate import drift
 from acclimate.api.cards import ModelCard, explain
 from acclimate.api.rows import Row, make_rows
+from acclimate.api.segments import segment_rows
 from acclimate.api.stream import Stream
 from acclimate.errors import AcclimateError
 from acclimate.images.batches import Batch, iter_batches
 from acclimate.images.inputs import Inputs, Item, iter_items
+from acclimate.images.masks import with_true_masks
 from acclimate.images.preprocess import Preprocessing
 from acclimate.models import sources
 from acclimate.models.adapter import Adapter
@@ -27,6 +29,8 @@ from acclimate.models.origin import Names, Source
 from acclimate.models.unknown import unknown_scores
 from acclimate.models.weights import fingerprint
 from acclimate.store import Folder
+
+_UNSERVED = {"segmenter": ("eata", "roid"), "learnt model": ("gold",)}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -51,7 +55,7 @@ class Model:
         return self.card.preprocessing
 
     def predict(self, inputs: Inputs, *, batch_size: int = 64) -> list[Row]:
-        """One row for each image of `inputs`: files, folders, CSV lists, PIL images or arrays."""
+        """One row for each image of `inputs`: files, folders, CSV lists, videos, PIL images or arrays."""
         return [row for rows in self.iter_predict(inputs, batch_size=batch_size) for row in rows]
 
     def iter_predict(self, inputs: Inputs, *, batch_size: int = 64) -> Iterator[list[Row]]:
@@ -80,6 +84,11 @@ class Model:
 
     def adapter(self, method: str, settings: Mapping[str, Any], seed: int) -> Adapter[Any]:
         """A new adapter that knows this model's normalisation and calibration."""
+        if method in _UNSERVED.get(self.card.role, ()):
+            served = [name for name in drift.METHODS if name not in _UNSERVED[self.card.role]]
+            raise AcclimateError(
+                f"The method {method} does not serve a {self.card.role}. Choose from {', '.join(served)}."
+            )
         normalization = self.preprocessing.mean, self.preprocessing.std
         return drift.create(
             self.network,
@@ -90,13 +99,26 @@ class Model:
             **settings,
         )
 
-    def items(self, inputs: Inputs, *, every: int = 1) -> Iterator[Item]:
-        """`inputs` for `predict` or a stream, with only `every` Nth frame of each video."""
-        return iter_items(inputs, self.card.spellings, every=every)
+    def items(
+        self, inputs: Inputs, *, every: int = 1, true_masks: str | os.PathLike[str] | None = None
+    ) -> Iterator[Item]:
+        """`inputs` for `predict` or a stream, with labels where their folders or lists name a class.
+
+        `every` takes each Nth frame of a video. `true_masks` is a folder of masks that score a segmenter.
+        """
+        if not self.card.dense:
+            if true_masks is not None:
+                raise AcclimateError(f"'{self.card.name}' is no segmenter, so it has no use for true masks.")
+            return iter_items(inputs, self.card.spellings, every=every)
+        return with_true_masks(
+            iter_items(inputs, every=every), None if true_masks is None else Path(true_masks)
+        )
 
     def batches(self, inputs: Inputs, batch_size: int) -> Iterator[Batch]:
-        """Decode and preprocess `inputs`, with labels where their folders or lists name a class."""
-        return iter_batches(self.items(inputs), self.preprocessing, batch_size)
+        """Decode and preprocess `inputs`. A segmenter takes one frame at a time."""
+        dense = self.card.dense
+        size = min(batch_size, 1) if dense else batch_size
+        return iter_batches(self.items(inputs), self.preprocessing, size, full_size=dense)
 
     def answer(
         self,
@@ -108,6 +130,9 @@ class Model:
     ) -> list[Row]:
         """The rows of `batch`. With `compare`, its labelled images also go through the frozen model."""
         logits = logits_of(batch.tensor) if len(batch.tensor) else torch.empty(0, len(self.card.classes))
+        if self.card.dense:
+            baseline = self.network.logits if compare else None
+            return segment_rows(batch, logits, self.card.classes, self.preprocessing, baseline)
         labelled = [position for position, item in enumerate(batch.readable) if item.label is not None]
         frozen = (
             self.network.logits(batch.tensor[labelled]).argmax(1).tolist() if compare and labelled else []
@@ -122,7 +147,7 @@ class Model:
 def load(
     model: str | os.PathLike[str], *, device: str | torch.device | None = "auto", factory: str | None = None
 ) -> Model:
-    """Open a folder that Acclimate wrote, or a timm or transformers classifier by hub name or folder.
+    """Open a folder that Acclimate wrote, or a timm or transformers model by hub name or folder.
 
     `factory` names the code of a folder that was made from a `module:function` on another machine.
     """
@@ -140,7 +165,7 @@ def load(
     if card.learnt:
         from acclimate.api.learning.stored import learnt_network
 
-        network = learnt_network(card, module, folder.tensors("learnt", version), device)
+        network = learnt_network(folder, version, module, device)
     else:
         network = Network(module, head=card.head, device=device)
     trace(network, card.preprocessing)
@@ -185,6 +210,11 @@ def assemble(name: str, source: Source, *, device: torch.device, head: str | Non
         raise AcclimateError(f"The preprocessing of '{name}' is not valid: {explain(error)}.") from error
     network = Network(source.module, head=head, device=device)
     trace(network, preprocessing)
+    if network.dense and (preprocessing.fit == "crop" or preprocessing.crop_fraction != 1):
+        raise AcclimateError(
+            f"'{name}' is a segmenter, whose mask has to cover the frame, so it can't take a crop. "
+            "Give `acclimate init` --fit squash or --fit border, and no --crop-fraction."
+        )
     names = source.names or numbered_names(network.num_classes)
     if len(names.classes) != network.num_classes:
         raise AcclimateError(
@@ -202,6 +232,7 @@ def assemble(name: str, source: Source, *, device: torch.device, head: str | Non
         classes=names.classes,
         aliases=names.aliases,
         preprocessing=preprocessing,
+        dense=network.dense,
     )
     return Model(card, network, folder=local.absolute() if local.is_dir() else None)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -10,19 +11,23 @@ if TYPE_CHECKING:
     from acclimate.images.batches import Batch
     from acclimate.images.boxes import Box
     from acclimate.images.inputs import Item
+    from acclimate.images.masks import Mask
 
 FIELDS = ("path", "label", "confidence", "unknown", "unknown_score", "error")
 EXTRA_FIELDS = ("frame", "time", "box", "mask", "stream")
 
-_NOT_FINITE = "The model's output was NaN or infinite. Check the model's weights and normalisation."
+NOT_FINITE = "The model's output was NaN or infinite. Check the model's weights and normalisation."
 
 
 @dataclass(frozen=True)
 class Row:
     """The answer for one input, or in `error` the reason that there is none.
 
-    The last three fields only score a run, and are not written with the rows: the class that the input's
-    folder or list gave it, a list's label that names no class, and the frozen model's answer.
+    A segmenter's `mask` is an array of class indices at the input's size. It is not written with the rows,
+    whose `mask` is `mask_path`: the file that the command line made of it, named after `mask_name`.
+
+    The fields from `truth` on only score a run: the class that the input's folder or list gave it, a list's
+    label that names no class, and the frozen model's answer; and the same three for a segmenter.
     """
 
     path: str
@@ -36,14 +41,19 @@ class Row:
     time: float | None = None
     box: "Box | None" = None
     mask_path: str | None = None
+    mask: "Mask | None" = field(default=None, repr=False, compare=False)
+    mask_name: Path | None = field(default=None, repr=False, compare=False)
     truth: str | None = field(default=None, repr=False, compare=False)
     unmatched_label: str | None = field(default=None, repr=False, compare=False)
     frozen_label: str | None = field(default=None, repr=False, compare=False)
+    true_mask: "Mask | None" = field(default=None, repr=False, compare=False)
+    mask_problem: str | None = field(default=None, repr=False, compare=False)
+    frozen_mask: "Mask | None" = field(default=None, repr=False, compare=False)
 
     @classmethod
     def of(cls, item: "Item", *answer: Any, **fields: Any) -> "Row":
         """A row that says which input it is for."""
-        return cls(item.name, *answer, frame=item.frame, time=item.time, box=item.box, **fields)
+        return cls(item.name, *answer, **fields | {"frame": item.frame, "time": item.time, "box": item.box})
 
     def to_dict(self) -> dict[str, Any]:
         """The fields that are written, in order. Those of `EXTRA_FIELDS` are there only where they apply."""
@@ -84,5 +94,5 @@ def make_rows(
             unmatched_label=item.unmatched_label,
             frozen_label=frozen_label,
         )
-        rows.append(row if finite else Row.of(item, error=_NOT_FINITE))
+        rows.append(row if finite else Row.of(item, error=NOT_FINITE))
     return rows

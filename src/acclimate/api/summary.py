@@ -1,10 +1,13 @@
 """The totals of a run and its curve over the stream, in memory that doesn't grow with the images."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import astuple, dataclass
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
+
+from acclimate.api import overlap
 from acclimate.api.rows import Row
 
 if TYPE_CHECKING:
@@ -12,6 +15,7 @@ if TYPE_CHECKING:
 
 _MAX_BINS = 128
 _MAX_FAILURES = 10
+_MAX_SAMPLES = 6
 
 
 @dataclass
@@ -24,10 +28,17 @@ class Tally:
     correct: int = 0
     compared: int = 0
     frozen_correct: int = 0
+    scored: int = 0  # rows with an unknown score
+    unknown: int = 0
+    masked: int = 0  # rows with a true mask
+    pixels: overlap.Counts | int = 0
+    frozen_pixels: overlap.Counts | int = 0
 
     def add(self, row: Row) -> None:
         self.images += 1
         self.confidence += row.confidence or 0
+        self.scored += row.unknown_score is not None
+        self.unknown += row.unknown
         if row.truth is not None:
             self.labelled += 1
             self.correct += row.label == row.truth
@@ -49,11 +60,39 @@ class Tally:
     def frozen_accuracy(self) -> float | None:
         return self.frozen_correct / self.compared if self.compared else None
 
+    @property
+    def unknown_rate(self) -> float | None:
+        return self.unknown / self.scored if self.scored else None
+
+    @property
+    def miou(self) -> float | None:
+        return overlap.mean_iou(self.pixels)
+
+    @property
+    def frozen_miou(self) -> float | None:
+        return overlap.mean_iou(self.frozen_pixels)
+
 
 class Summary:
-    """Takes a run's rows as they come. Positions count answered images, as the adapter's events do."""
+    """Takes a run's rows as they come. Positions count answered images, as the adapter's events do.
 
-    def __init__(self, model: str, adapter: "Adapter[Any] | None" = None) -> None:
+    To score a segmenter it needs the `classes`. Pixels whose true value is in `ignore` are left out.
+    """
+
+    def __init__(
+        self,
+        model: str,
+        adapter: "Adapter[Any] | None" = None,
+        *,
+        classes: Sequence[str] = (),
+        ignore: Collection[int] = (),
+    ) -> None:
+        self.classes, self.ignore = classes, ignore
+        self.samples: list[Row] = []  # a few of a segmenter's rows, evenly spaced
+        self.bad_masks = 0
+        self.bad_mask_example: str | None = None
+        self._frames, self._spacing = 0, 1
+        self._ignored = 0.0
         self.model = model
         self.adapter = adapter
         self.start = adapter.images if adapter else 0
@@ -78,9 +117,11 @@ class Summary:
                 self.unmatched_example = self.unmatched_example or row.unmatched_label
             self.predicted[row.label] += 1
             self._open_bin().add(row)
+            if row.mask is not None:
+                self._add_masks(row, self.bins[-1])
 
     def to_dict(self) -> dict[str, Any]:
-        """The summary as JSON. Accuracies are shares of the labelled images, from 0 to 1."""
+        """The summary as JSON. Accuracies, rates and IoUs are from 0 to 1."""
         total = sum(self.bins, Tally())
         adapter = self.adapter
         events = [event for event in adapter.events if event not in self._old_events] if adapter else []
@@ -89,14 +130,59 @@ class Summary:
             "method": adapter.method if adapter else None,
             "images": total.images + self.failed,
             "failed": self.failed,
-            "labelled": total.labelled,
+            "labelled": total.labelled + total.masked,
             "unmatched_labels": self.unmatched,
             "accuracy": total.accuracy,
             "frozen_accuracy": total.frozen_accuracy,
             "mean_confidence": total.mean_confidence,
+            "unknown": total.unknown if total.scored else None,
+            "unknown_rate": total.unknown_rate,
+            **(self._mask_totals(total) if self._frames else {}),
             "stream_images": adapter.images if adapter else None,
             "status": adapter.status() if adapter else {},
             "events": [event._asdict() for event in events],
+        }
+
+    def sampled_classes(self) -> list[str]:
+        """The classes in the masks of `samples`."""
+        masks = (mask for row in self.samples for mask in (row.mask, row.frozen_mask, row.true_mask))
+        values = {value for mask in masks if mask is not None for value in np.unique(mask).tolist()}
+        return [name for index, name in enumerate(self.classes) if index in values]
+
+    def _add_masks(self, row: Row, tally: Tally) -> None:
+        if self._frames % self._spacing == 0:
+            self.samples.append(row)
+            if len(self.samples) > _MAX_SAMPLES:
+                self.samples, self._spacing = self.samples[::2], 2 * self._spacing
+        self._frames += 1
+        if row.mask_problem:
+            self.bad_masks += 1
+            self.bad_mask_example = self.bad_mask_example or row.mask_problem
+        if self.classes and row.mask is not None and row.true_mask is not None:
+            truth = overlap.true_classes(row.true_mask, len(self.classes), self.ignore)
+            self._ignored += float((truth == overlap.IGNORED).mean())
+            tally.masked += 1
+            tally.pixels = tally.pixels + overlap.count(row.mask, truth, len(self.classes))
+            if row.frozen_mask is not None:
+                tally.frozen_pixels = tally.frozen_pixels + overlap.count(
+                    row.frozen_mask, truth, len(self.classes)
+                )
+
+    def _mask_totals(self, total: Tally) -> dict[str, Any]:
+        def by_class(counts: overlap.Counts | int) -> dict[str, float | None] | None:
+            return (
+                None
+                if isinstance(counts, int)
+                else dict(zip(self.classes, overlap.ious(counts), strict=True))
+            )
+
+        return {
+            "miou": total.miou,
+            "frozen_miou": total.frozen_miou,
+            "iou": by_class(total.pixels),
+            "frozen_iou": by_class(total.frozen_pixels),
+            "ignored_pixels": self._ignored / total.masked if total.masked else None,
+            "bad_masks": self.bad_masks,
         }
 
     def _open_bin(self) -> Tally:

@@ -2,7 +2,7 @@
 
 import tempfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -15,9 +15,10 @@ from acclimate.api.model import Model
 from acclimate.bench.corruptions import CORRUPTIONS, SEVERITIES, check_can_corrupt, corrupt
 from acclimate.errors import AcclimateError
 from acclimate.images.crops import Pictures
-from acclimate.images.inputs import iter_items
+from acclimate.images.inputs import Item, iter_items
 from acclimate.images.labels import LabelMatcher
-from acclimate.images.paths import natural_key
+from acclimate.images.masks import Mask
+from acclimate.images.paths import is_output, natural_key
 from acclimate.images.preprocess import Preprocessing
 
 Pixels = NDArray[np.uint8]
@@ -25,11 +26,15 @@ Pixels = NDArray[np.uint8]
 
 @dataclass(frozen=True, eq=False)
 class Domain:
-    """`read(i)` is image i at the model's size, (H, W, C), and `labels[i]` its class."""
+    """`read(i)` is image i at the model's size, (H, W, C), and `labels[i]` its class.
+
+    A segmenter's domain is in time order, and has `truth(i)`, the classes of the pixels, in place of labels.
+    """
 
     name: str
     labels: NDArray[np.int64]
     read: Callable[[int], Pixels]
+    truth: Callable[[int], Mask] | None = None
 
 
 @dataclass(frozen=True)
@@ -49,11 +54,11 @@ def open_data(path: Path, model: Model) -> Data:
         raise AcclimateError(f"The data '{path}' does not exist. Name a folder or a CSV list.")
     if (path / "labels.npy").is_file():
         return _arrays(path, model)
-    folders = _folders(path) if path.is_dir() else []
+    folders = subfolders(path) if path.is_dir() else []
     match = LabelMatcher(model.card.spellings)
     if not folders or any(match(name) for name in folders):
         return _generated(path, model)
-    levels = {level for name in folders if name in CORRUPTIONS for level in _folders(path / name)}
+    levels = {level for name in folders if name in CORRUPTIONS for level in subfolders(path / name)}
     if levels and levels <= set(map(str, SEVERITIES)) and not any(map(match, levels)):
         # These files are cropped already, so they are only scaled to the model's size.
         whole = model.preprocessing.model_copy(update={"crop_fraction": 1.0})
@@ -73,7 +78,14 @@ def labelled(path: Path, model: Model, name: str, preprocessing: Preprocessing |
             f"{found}. A benchmark needs each image in a folder named after one of the model's classes, "
             f"such as '{model.classes[0]}', or in a list with a label column."
         )
-    prepare, pictures = preprocessing or model.preprocessing, Pictures()
+    positions: dict[str | None, int] = {label: index for index, label in enumerate(model.classes)}
+    labels = np.array([positions[item.label] for item in items], np.int64)
+    return Domain(name, labels, reader(items, preprocessing or model.preprocessing))
+
+
+def reader(items: Sequence[Item], prepare: Preprocessing) -> Callable[[int], Pixels]:
+    """A domain's `read`."""
+    pictures = Pictures()
 
     def read(index: int) -> Pixels:
         try:
@@ -81,13 +93,13 @@ def labelled(path: Path, model: Model, name: str, preprocessing: Preprocessing |
         except AcclimateError as error:
             raise AcclimateError(f"'{items[index].name}' is unreadable. {error} Remove it.") from error
 
-    positions: dict[str | None, int] = {label: index for index, label in enumerate(model.classes)}
-    return Domain(name, np.array([positions[item.label] for item in items], np.int64), read)
+    return read
 
 
-def _folders(path: Path) -> list[str]:
+def subfolders(path: Path) -> list[str]:
+    """The names of the visible folders in `path`, in natural order."""
     names = [each.name for each in path.iterdir() if each.is_dir() and not each.name.startswith((".", "__"))]
-    return sorted(names, key=natural_key)
+    return sorted((name for name in names if not is_output(path / name)), key=natural_key)
 
 
 def _standard(names: list[str]) -> tuple[str, ...]:
@@ -135,10 +147,10 @@ def _array(path: Path) -> NDArray[np.generic]:
 
 def _generated(path: Path, model: Model) -> Data:
     clean = labelled(path, model, "clean")
-    return Data("generated", CORRUPTIONS, cache(partial(_corrupted, clean)), graded=True, clean=clean)
+    return Data("generated", CORRUPTIONS, cache(partial(corrupted, clean)), graded=True, clean=clean)
 
 
-def _corrupted(clean: Domain, name: str, severity: int) -> Domain:
+def corrupted(clean: Domain, name: str, severity: int) -> Domain:
     """Each image is corrupted on first use, and kept in a nameless temporary file for the next method."""
     shape = clean.read(0).shape
     check_can_corrupt((shape[0], shape[1]))
@@ -152,4 +164,4 @@ def _corrupted(clean: Domain, name: str, severity: int) -> Domain:
             made.add(index)
         return kept[index]
 
-    return Domain(name, clean.labels, read)
+    return Domain(name, clean.labels, read, clean.truth)

@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from acclimate.api import overlap
 from acclimate.api.model import Model
+from acclimate.api.segments import class_map
 from acclimate.bench.cost import PeakMemory, plain_pass, timed
 from acclimate.bench.streams import Frame
 
@@ -34,7 +36,7 @@ def run(
     seed: int,
     advance: Callable[[int], None],
 ) -> dict[str, Any]:
-    """One run's figures. Errors are in percent; the overall error is the mean over the stream's parts."""
+    """One run's figures. The error, or a segmenter's mIoU, is in percent, and the mean over the parts."""
 
     def batch_at(start: int) -> Tensor:
         pixels = np.stack([frame.pixels() for frame in frames[start : start + batch_size]])
@@ -48,7 +50,7 @@ def run(
         adapter.step(first)
     adapter.reset()
 
-    guesses: list[int] = []
+    score = _Overlaps(model) if model.card.dense else _Errors()
     spent, plain_costs = 0.0, []
     for number, start in enumerate(range(0, len(frames), batch_size)):
         batch = batch_at(start)
@@ -56,10 +58,10 @@ def run(
             plain_costs.append(timed(plain, batch)[1] / len(batch))
         logits, seconds = timed(adapter.step, batch)
         spent += seconds
-        guesses += logits.argmax(1).tolist()
+        score.add(frames[start : start + batch_size], logits)
         advance(len(batch))
 
-    return _errors(frames, guesses) | {
+    return score.figures() | {
         "seed": seed,
         "passes": spent / len(frames) / fmean(plain_costs),
         "images_per_second": len(frames) / spent,
@@ -69,32 +71,66 @@ def run(
     }
 
 
-def _errors(frames: Sequence[Frame], guesses: Sequence[int]) -> dict[str, Any]:
-    parts: dict[str, list[bool]] = {}
-    rare = []
-    for frame, guess in zip(frames, guesses, strict=True):
-        if not frame.blank:
-            parts.setdefault(frame.part, []).append(guess != frame.label)
-        if frame.rare:
-            rare.append(guess != frame.label)
-    by_part = {part: 100 * fmean(wrong) for part, wrong in parts.items()}
-    return {
-        "error": fmean(by_part.values()),
-        "rare_error": 100 * fmean(rare) if rare else None,
-        "parts": by_part,
-    }
+class _Errors:
+    def __init__(self) -> None:
+        self._parts: dict[str, list[bool]] = {}
+        self._rare: list[bool] = []
+
+    def add(self, frames: Sequence[Frame], logits: Tensor) -> None:
+        for frame, guess in zip(frames, logits.argmax(1).tolist(), strict=True):
+            if not frame.blank:
+                self._parts.setdefault(frame.part, []).append(guess != frame.label)
+            if frame.rare:
+                self._rare.append(guess != frame.label)
+
+    def figures(self) -> dict[str, Any]:
+        by_part = {part: 100 * fmean(wrong) for part, wrong in self._parts.items()}
+        return {
+            "error": fmean(by_part.values()),
+            "rare_error": 100 * fmean(self._rare) if self._rare else None,
+            "parts": by_part,
+        }
+
+
+class _Overlaps:
+    """Each part's mIoU comes from one count over all its frames, at their masks' size."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._parts: dict[str, overlap.Counts] = {}
+
+    def add(self, frames: Sequence[Frame], logits: Tensor) -> None:
+        for frame, scores in zip(frames, logits, strict=True):
+            if frame.domain.truth and not frame.blank:
+                truth = frame.domain.truth(frame.image)
+                answer = class_map(scores, self._model.preprocessing, (truth.shape[1], truth.shape[0]))
+                self._parts[frame.part] = self._parts.get(frame.part, 0) + overlap.count(
+                    answer, truth, len(scores)
+                )
+
+    def figures(self) -> dict[str, Any]:
+        by_part = {part: 100 * (overlap.mean_iou(counts) or 0) for part, counts in self._parts.items()}
+        by_class = {
+            part: {
+                name: None if value is None else 100 * value
+                for name, value in zip(self._model.classes, overlap.ious(counts), strict=True)
+            }
+            for part, counts in self._parts.items()
+        }
+        return {"miou": fmean(by_part.values()), "rare_error": None, "parts": by_part, "iou": by_class}
 
 
 def summarize(stream: str, entry: Entry, images: int, runs: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """The mean of one method's runs on one stream. `spread` is the error's standard deviation over seeds."""
-    errors = [each["error"] for each in runs]
+    """The mean of one method's runs on one stream. `spread` is the score's standard deviation over seeds."""
+    score = "miou" if "miou" in runs[0] else "error"
+    scores = [each[score] for each in runs]
     rare = [each["rare_error"] for each in runs if each["rare_error"] is not None]
     return {
         "stream": stream,
         "method": entry.name,
         "images": images,
-        "error": fmean(errors),
-        "spread": stdev(errors) if len(runs) > 1 else None,
+        score: fmean(scores),
+        "spread": stdev(scores) if len(runs) > 1 else None,
         "rare_error": fmean(rare) if rare else None,
         "passes": fmean(each["passes"] for each in runs),
         "peak_mb": max(each["peak_mb"] for each in runs),

@@ -1,7 +1,7 @@
 """The orders in which a benchmark's images arrive."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -47,7 +47,9 @@ Order = Callable[[Domain, NDArray[np.int64], np.random.Generator], Iterator[Fram
 
 
 def _shuffled(domain: Domain, chosen: NDArray[np.int64], random: np.random.Generator) -> Iterator[Frame]:
-    return (Frame(domain, int(image), domain.name) for image in random.permutation(chosen))
+    """A segmenter's frames stay in time order."""
+    order = chosen if domain.truth else random.permutation(chosen)
+    return (Frame(domain, int(image), domain.name) for image in order)
 
 
 def _sorted(domain: Domain, chosen: NDArray[np.int64], random: np.random.Generator) -> Iterator[Frame]:
@@ -106,6 +108,10 @@ class Plan:
         random = np.random.default_rng(seed)
 
         def run(domains: Sequence[Domain], order: Order = _shuffled) -> list[Frame]:
+            if domains[0].truth and order not in (_shuffled, _blanks):
+                raise AcclimateError(
+                    f"The stream {stream!r} is not for a segmenter. Use continual or return."
+                )
             return [frame for domain in domains for frame in order(domain, self._chosen(domain), random)]
 
         if stream.startswith("clean"):
@@ -115,6 +121,12 @@ class Plan:
                 raise AcclimateError("The stream 'gradual' needs five severities, and this data has one.")
             return run([self.data.domain(name, level) for name in self.domains for level in _GRADUAL])
         domains = [self.data.domain(name, self.severity) for name in self.domains]
+        # A domain that comes back is scored apart from its first pass.
+        passes = [self.domains[: index + 1].count(name) for index, name in enumerate(self.domains)]
+        domains = [
+            replace(each, name=f"{each.name} ({number})") if number > 1 else each
+            for each, number in zip(domains, passes, strict=True)
+        ]
         if stream == "laps":
             laps = range(1, self.laps + 1)
             return [frame._replace(part=f"lap {lap}") for lap in laps for frame in run(domains)]

@@ -25,6 +25,7 @@ app = typer.Typer(no_args_is_help=True, help="Measure methods side by side on la
 _FISHER_IMAGES = 2000  # as in EATA's paper
 _COLUMNS = {
     "error": "error %",
+    "miou": "mIoU %",
     "spread": "±",
     "rare_error": "rare %",
     "passes": "passes",
@@ -40,7 +41,10 @@ def _many(metavar: str, text: str) -> Any:
 def drift(
     model: options.ModelName,
     data: Annotated[
-        Path, typer.Argument(help="CIFAR-C or ImageNet-C files, a folder a domain, or clean labelled images.")
+        Path,
+        typer.Argument(
+            help="CIFAR-C, ImageNet-C or CarlaTTA files, a folder a domain, or clean labelled images."
+        ),
     ],
     method: Annotated[
         list[str] | None, _many("NAME[:SETTING=VALUE,...]", "A row of the table. Default: none, norm, auto.")
@@ -51,7 +55,7 @@ def drift(
             "NAME",
             "continual, gradual, mixed, sorted, skewed, bursts, blanks, laps, return, clean, or "
             "clean-sorted, -skewed, -bursts, -blanks. Default: continual, sorted, mixed and, with clean "
-            "images, clean-sorted.",
+            "images, clean-sorted; for a segmenter, continual.",
         ),
     ] = None,
     domain: Annotated[
@@ -64,6 +68,7 @@ def drift(
     severity: Annotated[int, typer.Option(min=1, max=5, help="Where the data has five.")] = 5,
     limit: Annotated[int | None, typer.Option(min=1, help="Most images in each domain.")] = None,
     laps: Annotated[int, typer.Option(min=1, help="Laps of the stream 'laps'.")] = 10,
+    ignore: options.Ignore = None,
     batch_size: options.BatchSize = 64,
     seeds: Annotated[int, typer.Option(min=1, help="Runs of each row, from --seed on.")] = 1,
     out: Annotated[Path, typer.Option(help="Gets drift.json and drift.png.")] = Path("acclimate-bench"),
@@ -73,7 +78,7 @@ def drift(
     seed: options.Seed = 0,
     as_json: options.AsJson = False,
 ) -> None:
-    """Run methods over drifting streams. Prints error, cost and memory, and saves JSON and a plot."""
+    """Run methods over drifting streams. Prints error or mIoU, cost and memory, and saves JSON and a plot."""
     for path in (out / "drift.json", out / "drift.png"):
         if path.exists() and not force:
             raise AcclimateError(f"'{path}' exists. Name another --out, or replace it with --force.")
@@ -86,8 +91,12 @@ def drift(
     loaded = load(model, device=device, factory=factory)
     for entry in entries:
         loaded.adapter(entry.method, entry.settings, seed)  # Refuses a wrong one before the long part.
-    plan = replace(_plan(loaded, data, domain, clean), severity=severity, limit=limit, laps=laps)
+    plan = replace(
+        _plan(loaded, data, domain, clean, ignore or []), severity=severity, limit=limit, laps=laps
+    )
     usual = ["continual", "sorted", "mixed", *(["clean-sorted"] if plan.clean else [])]
+    if loaded.card.dense:
+        usual, batch_size = ["continual"], 1
     lengths = {name: len(plan.frames(name, seed)) for name in stream or usual}
     if calibrate is not None:
         loaded = _calibrated(loaded, calibrate, seed)
@@ -128,11 +137,15 @@ def _entry(text: str) -> "Entry":
     return Entry(text, method, options.parse_settings(settings.split(",") if settings else None))
 
 
-def _plan(model: "Model", path: Path, domains: list[str] | None, clean: Path | None) -> "Plan":
+def _plan(
+    model: "Model", path: Path, domains: list[str] | None, clean: Path | None, ignore: list[int]
+) -> "Plan":
     from acclimate.bench.domains import labelled, open_data
+    from acclimate.bench.scenes import masked, open_scenes
     from acclimate.bench.streams import Plan
 
-    data = open_data(path, model)
+    dense = model.card.dense
+    data = open_scenes(path, model, ignore) if dense else open_data(path, model)
     if not data.names:
         raise AcclimateError(
             f"'{path}' holds labels.npy and no images. Put a .npy for each corruption there."
@@ -140,7 +153,10 @@ def _plan(model: "Model", path: Path, domains: list[str] | None, clean: Path | N
     for name in domains or ():
         if name not in data.names:
             raise AcclimateError(f"'{path}' has no domain {name!r}. Choose from {', '.join(data.names)}.")
-    return Plan(data, domains or data.names, labelled(clean, model, "clean") if clean else data.clean)
+    if clean is None:
+        return Plan(data, domains or data.names, data.clean)
+    given = masked(clean, model, "clean", ignore) if dense else labelled(clean, model, "clean")
+    return Plan(data, domains or data.names, given)
 
 
 def _calibrated(model: "Model", images: Path, seed: int) -> "Model":
@@ -164,13 +180,15 @@ def _machine(model: "Model") -> dict[str, Any]:
 
 
 def _show_table(results: Sequence[Mapping[str, Any]]) -> None:
-    shown = [key for key in _COLUMNS if any(result[key] is not None for result in results)]
-    rows = [["stream", "method", *(_COLUMNS[key] for key in shown)]]
+    shown = [key for key in _COLUMNS if any(result.get(key) is not None for result in results)]
+    parts = list(dict.fromkeys(part for result in results if "miou" in result for part in result["parts"]))
+    rows = [["stream", "method", *(_COLUMNS[key] for key in shown), *map(plain, parts)]]
     for result in results:
         figures = (
             "" if result[key] is None else f"{result[key]:.{2 if key == 'passes' else 1}f}" for key in shown
         )
-        rows.append([result["stream"], plain(result["method"]), *figures])
+        by_part = (f"{result['parts'][part]:.1f}" if part in result["parts"] else "" for part in parts)
+        rows.append([result["stream"], plain(result["method"]), *figures, *by_part])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         cells = enumerate(zip(row, widths, strict=True))

@@ -23,6 +23,10 @@ FactoryName = Annotated[
     str | None,
     typer.Option(metavar="MODULE:FUNCTION", help="The code of a model that was made on another machine."),
 ]
+Ignore = Annotated[
+    list[int] | None,
+    typer.Option(metavar="VALUE", help="A value of true masks that is not scored. Repeatable."),
+]
 Settings = Annotated[
     list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="A setting of the method. Repeatable.")
 ]

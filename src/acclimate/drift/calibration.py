@@ -22,14 +22,19 @@ def calibrate(
     """Summarise (images, labels) batches. Where labels are None or −1, the model's own stand in.
 
     The result has `counts` (C,), `prototypes` (C, L) for `gold`, `moments.*` and `direction` for `auto` and,
-    from the first `fisher_images`, `fisher.*` for `eata`.
+    from the first `fisher_images`, `fisher.*` for `eata`. A segmenter's classes are its own answers at each
+    pixel, and a frame counts as one image.
     """
     summary: _Summary | None = None
     with torch.inference_mode(False), torch.no_grad():
         for images, labels in batches:
             if len(images):
                 summary = summary or _Summary(network, images)
-                summary.add(images, labels, fisher=int(summary.counts.sum()) < fisher_images)
+                if network.dense:
+                    for frame in images.split(1):
+                        summary.add_frame(frame)
+                else:
+                    summary.add(images, labels, fisher=int(summary.counts.sum()) < fisher_images)
         if summary is None:
             raise AcclimateError("The calibration set holds no readable image. Give at least one.")
         tensors = {name: value.cpu().contiguous() for name, value in summary.tensors().items()}
@@ -41,7 +46,7 @@ def calibrate(
 def fill_prototypes(sums: Tensor, counts: Tensor, weight: Tensor) -> Tensor:
     """Class means, (C, L). A class with no image gets its row of the head, moved to lie among the others."""
     seen = counts > 0
-    means = sums / counts.clamp_min(1)[:, None]
+    means = sums / counts.where(seen, 1)[:, None]
     if seen.sum() < 2:
         return weight
     centre = means[seen].mean(0)
@@ -85,6 +90,17 @@ class _Summary:
             self._sums.index_add_(0, guesses, output.features)
         for part in images.split(_FISHER_BATCH) if fisher and self._norms else ():
             self._add_fisher(part)
+
+    def add_frame(self, frame: Tensor) -> None:
+        with editing(self._sites, self._moments):
+            output = None if self._sums is None else self._network.split(frame)
+            logits = self._network(frame) if output is None else output.logits
+        if output is not None:
+            logits = F.interpolate(logits, output.features.shape[2:], mode="nearest-exact")
+        guesses = logits.max(1).indices.flatten()
+        self.counts += torch.bincount(guesses, minlength=len(self.counts)) / len(guesses)
+        if self._sums is not None and output is not None:
+            self._sums.index_add_(0, guesses, output.features[0].flatten(1).T, alpha=1 / len(guesses))
 
     @torch.enable_grad()
     def _add_fisher(self, images: Tensor) -> None:

@@ -2,7 +2,7 @@
 
 The teacher's logits are both the answer and the student's target. Where the source model is unsure of the
 batch they are averaged over many views. After each step a few weights, drawn at random, go back to the
-source's.
+source's. A segmenter's views are laid back on the frame before they are averaged.
 """
 
 from typing import Literal
@@ -13,8 +13,9 @@ from torch import Tensor
 
 from acclimate.drift.batchnorm import statistics
 from acclimate.drift.losses import cross_entropy, symmetric_cross_entropy
-from acclimate.drift.training import Teacher, Trained, TrainingSettings, follow, is_any
-from acclimate.images.views import augment
+from acclimate.drift.pixels import unwarp
+from acclimate.drift.training import ON_MAPS, Teacher, Trained, TrainingSettings, follow, is_any
+from acclimate.images.views import augment, augment_and_warp
 from acclimate.models.adapter import prefixed
 
 
@@ -36,6 +37,7 @@ class Cotta(Trained[CottaSettings]):
 
     method = "cotta"
     schema = CottaSettings
+    on_maps = ON_MAPS | {"confidence": 0.9, "views": 6}
 
     def _build(self, example: Tensor) -> None:
         self._train(is_any)
@@ -52,8 +54,7 @@ class Cotta(Trained[CottaSettings]):
         settings, teacher = self.settings, self._teacher.network
         target = follow(teacher, batch)
         if follow(self._anchor, batch).softmax(1).amax(1).mean() < settings.confidence:
-            views = (augment(batch, self.normalization, self.generator) for _ in range(settings.views))
-            target = torch.stack([follow(teacher, view, remember=False) for view in views]).mean(0)
+            target = self._over_views(batch, target)
         with torch.enable_grad():
             loss = cross_entropy if settings.loss == "plain" else symmetric_cross_entropy
             self._descend(loss(follow(self.network, batch), target).mean(), len(batch))
@@ -62,3 +63,16 @@ class Cotta(Trained[CottaSettings]):
             back = torch.rand(origin.shape, generator=self.generator).to(origin.device) < settings.restore
             self.trained[name].copy_(origin.where(back, self.trained[name]))
         return target
+
+    def _over_views(self, batch: Tensor, plain: Tensor) -> Tensor:
+        teacher, count = self._teacher.network, self.settings.views
+        if not teacher.dense:
+            views = (augment(batch, self.normalization, self.generator) for _ in range(count))
+            return torch.stack([follow(teacher, view, remember=False) for view in views]).mean(0)
+        # The plain frame counts too, since a pixel near the edge may be in no view.
+        total, seen = plain, torch.ones_like(plain[:1, :1])
+        for _ in range(count):
+            view, warp = augment_and_warp(batch, self.normalization, self.generator)
+            logits, shown = unwarp(follow(teacher, view, remember=False), warp)
+            total, seen = total + logits * shown, seen + shown
+        return total / seen

@@ -6,9 +6,13 @@ of the batch and of a second view, and t the teacher's, each batch takes one ste
 
     λ_st·(SCE(z, t) + SCE(z⁺, t)) / 2  +  λ_cont·InfoNCE(a(f), a(f⁺); nearest prototype)
 
+A segmenter's rows are pixels, drawn at random from the part of the frame that both views show.
+
 The docs' page on methods lists where this follows the paper and where the authors' code.
 """
 
+from contextlib import AbstractContextManager, nullcontext
+from types import MappingProxyType
 from typing import Literal
 
 import torch
@@ -16,14 +20,25 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from acclimate.drift.batchnorm import batch_statistics
+from acclimate.drift.batchnorm import batch_statistics, blended_statistics
 from acclimate.drift.losses import symmetric_cross_entropy
+from acclimate.drift.pixels import at, matching_places
 from acclimate.drift.subspace import Subspace, leading_basis, winner_shares
-from acclimate.drift.training import Layers, Teacher, Trained, TrainingSettings, follow, is_any, is_norm
-from acclimate.images.views import augment
+from acclimate.drift.training import (
+    Layers,
+    Teacher,
+    Trained,
+    TrainingSettings,
+    is_any,
+    is_norm,
+)
+from acclimate.images.views import augment, augment_and_warp
 from acclimate.models.adapter import prefixed
+from acclimate.models.network import Network, Output
 
 _LAYERS: dict[str, Layers] = {"scale": lambda _: False, "norm": is_norm, "all": is_any}
+_PIXELS = 4096  # drawn from each frame
+_FEWEST_CONFIDENT, _MOST_CONFIDENT = 64, 512  # of those, for the AGOP
 
 
 class GoldSettings(TrainingSettings):
@@ -38,6 +53,7 @@ class GoldSettings(TrainingSettings):
     consistency_weight: float = Field(1.0, ge=0)  # λ_st
     contrastive_weight: float = Field(1.0, ge=0)  # λ_cont
     temperature: float = Field(0.1, gt=0)  # κ
+    prior: float = Field(0.5, ge=0)  # for a segmenter: see `blended_statistics`. 0 is the frame's own alone.
     ensemble: bool = False  # answer with the mean of student and teacher, as the authors' code does
     # The paper's ablation:
     head_start: bool = True  # off: G starts at 0 and V at random
@@ -58,6 +74,7 @@ class Gold(Trained[GoldSettings]):
     method = "gold"
     schema = GoldSettings
     reads = ("prototypes",)
+    on_maps = MappingProxyType({"rank": 128, "confidence": 0.95, "agop_rate": 0.02, "refresh": 10})
 
     def _build(self, example: Tensor) -> None:
         settings, weight = self.settings, self.network.head_weight
@@ -87,30 +104,65 @@ class Gold(Trained[GoldSettings]):
 
     def _learn(self, batch: Tensor) -> Tensor:
         settings, count = self.settings, len(batch)
-        target = follow(self._teacher.network, batch)
-        view = augment(batch, self.normalization, self.generator)
+        with self._statistics(self._teacher.network, count):
+            target = self._teacher.network(batch)
         with torch.enable_grad():
-            with batch_statistics(self.network, count):
-                first = self.network.split(batch, self.subspace)
-            with batch_statistics(self.network, count, remember=False):
-                second = self.network.split(view, self.subspace)
-            pair = torch.cat([first.logits, second.logits])
-            loss = settings.consistency_weight * symmetric_cross_entropy(pair, target.repeat(2, 1)).mean()
-            if settings.contrastive:
-                loss += settings.contrastive_weight * prototype_contrast(
-                    first.edited, second.edited, self._prototypes, settings.temperature
-                )
+            logits, rows, loss = (self._on_pixels if self.network.dense else self._on_images)(batch, target)
         if settings.agop:
-            self._estimate(first.logits, first.edited - first.features)
+            self._estimate(rows.logits, rows.edited - rows.features)
         self._descend(loss, count)
         self._teacher.update(self.trained)
         self._advance()
-        return (first.logits + target) / 2 if settings.ensemble else first.logits
+        return (logits + target) / 2 if settings.ensemble else logits
+
+    def _on_images(self, batch: Tensor, target: Tensor) -> tuple[Tensor, Output, Tensor]:
+        """The student's logits, its rows for the AGOP, and the loss."""
+        view = augment(batch, self.normalization, self.generator)
+        first, second = self._student(batch), self._student(view, remember=False)
+        return first.logits, first, self._loss(first, second, target)
+
+    def _on_pixels(self, batch: Tensor, target: Tensor) -> tuple[Tensor, Output, Tensor]:
+        """The same for a segmenter. The loss is a mean over two views, so they can take turns by frame."""
+        second_turn = bool(self._steps % 2)
+        with torch.set_grad_enabled(not second_turn):
+            plain = self._student(batch)
+        other, warp = plain, torch.eye(2, 3, device=batch.device)
+        if second_turn:
+            view, warp = augment_and_warp(batch, self.normalization, self.generator)
+            other = self._student(view, remember=False)
+        here, there = matching_places(warp, _PIXELS, self.generator)
+        first = Output(*(at(each, here) for each in plain))
+        second = Output(*(at(each, there) for each in other)) if second_turn else first
+        return plain.logits, first, self._loss(first, second, at(target, here)) * (1 + second_turn)
+
+    def _student(self, batch: Tensor, *, remember: bool = True) -> Output:
+        with self._statistics(self.network, len(batch), remember=remember):
+            return self.network.split(batch, self.subspace)
+
+    def _statistics(
+        self, network: Network, count: int, *, remember: bool = True
+    ) -> AbstractContextManager[None]:
+        if not (network.dense and self.settings.prior):
+            return batch_statistics(network, count, remember=remember)
+        return blended_statistics(network, self.source, self.settings.prior) if remember else nullcontext()
+
+    def _loss(self, first: Output, second: Output, target: Tensor) -> Tensor:
+        settings, pair = self.settings, torch.cat([first.logits, second.logits])
+        loss = settings.consistency_weight * symmetric_cross_entropy(pair, target.repeat(2, 1)).mean()
+        if settings.contrastive:
+            loss += settings.contrastive_weight * prototype_contrast(
+                first.edited, second.edited, self._prototypes, settings.temperature
+            )
+        return loss
 
     def _estimate(self, logits: Tensor, moved: Tensor) -> None:
-        """Move G towards the AGOP of the confident images, taken at their unadapted features."""
-        confident = logits.softmax(1).amax(1) >= self.settings.confidence
-        if confident.any():
+        """Move G towards the AGOP of the confident rows, taken at their unadapted features."""
+        confident = (logits.softmax(1).amax(1) >= self.settings.confidence).nonzero()[:, 0]
+        fewest = 1
+        if self.network.dense:
+            drawn = torch.randperm(len(confident), generator=self.generator)[:_MOST_CONFIDENT]
+            confident, fewest = confident[drawn.to(confident.device)], _FEWEST_CONFIDENT
+        if len(confident) >= fewest:
             winners = (logits - moved @ self.network.head_weight.T)[confident].argmax(1)
             self._shares.lerp_(winner_shares(winners, len(self._shares)), self.settings.agop_rate)
 

@@ -1,4 +1,4 @@
-"""Losses and scores of (N, C) logits. Each returns one value an image."""
+"""Losses and scores of (N, C) logits. Each returns one value an image, or for maps one a pixel."""
 
 from torch import Tensor
 

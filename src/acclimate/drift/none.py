@@ -1,5 +1,7 @@
 """The frozen model: the baseline that every method is measured against."""
 
+from types import MappingProxyType
+
 from torch import Tensor
 
 from acclimate.models.adapter import Adapter, Settings
@@ -11,6 +13,7 @@ class Frozen(Adapter[Settings]):
     method = "none"
     schema = Settings
     keeps_scale = True
+    on_maps = MappingProxyType({})
 
     def _learn(self, batch: Tensor) -> Tensor:
         return self.network(batch)

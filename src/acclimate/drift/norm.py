@@ -1,5 +1,7 @@
 """Batch statistics, or BN-1 (Schneider et al., NeurIPS 2020)."""
 
+from types import MappingProxyType
+
 from torch import Tensor
 
 from acclimate.drift.batchnorm import statistics
@@ -12,6 +14,7 @@ class Norm(Adapter[Settings]):
 
     method = "norm"
     schema = Settings
+    on_maps = MappingProxyType({})
 
     def _tensors(self) -> dict[str, Tensor]:
         return statistics(self.network)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from acclimate.drift.losses import entropy
-from acclimate.drift.training import Trained, TrainingSettings, follow, is_norm
+from acclimate.drift.training import ON_MAPS, Trained, TrainingSettings, follow, is_norm
 
 
 class Tent(Trained[TrainingSettings]):
@@ -12,6 +12,7 @@ class Tent(Trained[TrainingSettings]):
 
     method = "tent"
     schema = TrainingSettings
+    on_maps = ON_MAPS
 
     def _build(self, example: Tensor) -> None:
         self._train(is_norm)

@@ -1,6 +1,7 @@
 """What the gradient methods share: which parameters learn, the optimiser, and the moving-average teacher."""
 
 from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Literal, TypeVar
 
 import torch
@@ -32,6 +33,9 @@ class TrainingSettings(Settings):
     optimizer: Literal["adam", "sgd"] = "adam"
     lr: float = Field(1e-3, gt=0)
 
+
+# GOLD's authors train a segmenter so, one frame a step.
+ON_MAPS = MappingProxyType({"optimizer": "sgd", "lr": 2.5e-4})
 
 T = TypeVar("T", bound=TrainingSettings)
 
@@ -70,7 +74,8 @@ class Trained(Adapter[T]):
 
     def _descend(self, loss: Tensor, count: int) -> None:
         """One step on `loss`, from `count` images. Small batches come often, so they take small steps."""
-        self._optimizer.param_groups[0]["lr"] = self.settings.lr * min(1.0, count / SMALL_BATCH) ** 2
+        share = 1.0 if self.network.dense else min(1.0, count / SMALL_BATCH)
+        self._optimizer.param_groups[0]["lr"] = self.settings.lr * share**2
         self._optimizer.zero_grad()
         loss.backward()
         self._optimizer.step()

@@ -45,6 +45,18 @@ class Item:
     time: float | None = None
     box: Box | None = None
     true_mask: Path | None = None
+    root: Path | None = None  # the folder that was named, or that holds the named file or list
+    listed: bool = False
+
+    @property
+    def relative(self) -> Path:
+        """The file's path below `root`, or just its name if it lies elsewhere."""
+        path = Path(self.source if _is_path(self.source) else self.name)
+        if self.root is not None and path != self.root and path.is_relative_to(self.root):
+            below = path.relative_to(self.root)
+            if not (below.is_absolute() or ".." in below.parts):
+                return below
+        return Path(path.name or "image")
 
 
 class Overview(NamedTuple):
@@ -162,16 +174,18 @@ def _from_path(given: str | os.PathLike[str], match: LabelMatcher) -> Iterator[I
     # Unlike resolve(), this keeps the name that the user gave to a link.
     absolute = Path(os.path.normpath(path.absolute()))
     if path.is_dir():
-        yield from _walk(path, match(absolute.name), match, frozenset())
+        yield from _walk(path, path, match(absolute.name), match, frozenset())
     elif suffix(path.name) in LIST_SUFFIXES:
         yield from _from_list(path, match)
     elif suffix(path.name) in _SPREADSHEET_SUFFIXES:
         raise AcclimateError(f"{path} is a spreadsheet. Save it as 'CSV UTF-8' and name that file.")
     else:
-        yield Item(printable(path), path, match(absolute.parent.name))
+        yield Item(printable(path), path, match(absolute.parent.name), root=path.parent)
 
 
-def _walk(folder: Path, label: str | None, match: LabelMatcher, above: frozenset[object]) -> Iterator[Item]:
+def _walk(
+    root: Path, folder: Path, label: str | None, match: LabelMatcher, above: frozenset[object]
+) -> Iterator[Item]:
     here = identity(folder)
     if here in above:  # A link back to a folder that is being read.
         return
@@ -186,9 +200,9 @@ def _walk(folder: Path, label: str | None, match: LabelMatcher, above: frozenset
     for name in sorted([*files, *folders], key=natural_key):
         path = folder / name
         if name in folders:
-            yield from _walk(path, match(name) or label, match, above | {here})
+            yield from _walk(root, path, match(name) or label, match, above | {here})
         else:
-            yield Item(printable(path), path, label)
+            yield Item(printable(path), path, label, root=root)
 
 
 def _from_list(path: Path, match: LabelMatcher) -> Iterator[Item]:
@@ -197,7 +211,16 @@ def _from_list(path: Path, match: LabelMatcher) -> Iterator[Item]:
         file = locate(path.parent, row.path, listing)
         label = match(row.label) if row.label else None
         mask = locate(path.parent, row.mask, listing) if row.mask else None
-        item = Item(printable(file), file, label, None if label else row.label, box=row.box, true_mask=mask)
+        item = Item(
+            printable(file),
+            file,
+            label,
+            None if label else row.label,
+            box=row.box,
+            true_mask=mask,
+            root=path.parent,
+            listed=True,
+        )
         if row.frame and _is_video(item):
             if not (number := re.fullmatch(r"([0-9]{1,9})([.,]0)?", row.frame)):
                 raise AcclimateError(

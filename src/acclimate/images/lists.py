@@ -31,7 +31,7 @@ class ListRow(NamedTuple):
 
 def read_list(path: str | os.PathLike[str]) -> Iterator[ListRow]:
     """Yield the rows of a CSV list one at a time. A malformed row is refused by its line number."""
-    with _open_text(path) as file:
+    with open_text(path) as file:
         header_line, delimiter, header = _find_header(path, file)
         boxes = BoxColumns.find(f"Line {header_line} of {path}", header)
         reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=True)
@@ -114,7 +114,7 @@ def read_classes(path: str | os.PathLike[str]) -> list[str]:
 
     The file holds one name a line, a JSON list, or a JSON object from index to name or from name to index.
     """
-    with _open_text(path) as file:
+    with open_text(path) as file:
         text = file.read().replace("\N{NO-BREAK SPACE}", " ").strip()
     is_json = Path(path).suffix.lower() == ".json" or text[:1] + text[-1:] in ("[]", "{}")
     names = _from_json(path, text) if is_json and text else _from_lines(path, text)
@@ -183,7 +183,8 @@ def _ordered(pairs: tuple[tuple[Any, Any], ...]) -> list[Any] | None:
 
 
 @contextmanager
-def _open_text(path: str | os.PathLike[str]) -> Iterator[TextIO]:
+def open_text(path: str | os.PathLike[str]) -> Iterator[TextIO]:
+    """A UTF-8 file, with a message for the user where it can't be read."""
     try:
         with Path(path).open(encoding="utf-8-sig", newline="") as file:
             yield file

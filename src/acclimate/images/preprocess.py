@@ -111,6 +111,12 @@ class Preprocessing(BaseModel):
         mean, std = torch.tensor([self.mean, self.std], dtype=torch.float32, device="cpu")[..., None, None]
         return batch.div_(255).sub_(mean).div_(std)
 
+    def window(self, width: int, height: int) -> tuple[slice, slice]:
+        """The rows and columns of the model's input that a frame of this size fills."""
+        scaled = self._scaled(width, height)
+        (_, y, rows), (_, x, columns) = _centre(scaled[1], self.size[0]), _centre(scaled[0], self.size[1])
+        return slice(y, y + rows), slice(x, x + columns)
+
     def describe(self, width: int, height: int) -> str:
         """One sentence on what the model sees of a frame of this size."""
         scaled = self._scaled(width, height)

@@ -23,7 +23,7 @@ MAX_FRAME_PIXELS = 8192 * 8192
 # Containers only: FFmpeg would follow a playlist, whatever its name, to other files.
 _FORMATS = "mov,matroska,avi,mpeg,mpegts,mpegvideo,flv,asf,ogg,mxf,h264,hevc,m4v"
 _USUAL_RATE = 25
-_UNMOVED = (1, 0, 0, 1)
+_UNMOVED: tuple[int, ...] = (1, 0, 0, 1)
 
 
 @dataclass(frozen=True, eq=False)

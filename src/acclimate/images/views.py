@@ -31,6 +31,13 @@ def augment(
     """
     if batch.ndim != 4 or not batch.is_floating_point():
         return batch
+    return augment_and_warp(batch, normalization, generator, light=light)[0]
+
+
+def augment_and_warp(
+    batch: Tensor, normalization: Normalization | None, generator: torch.Generator, *, light: bool = False
+) -> tuple[Tensor, Tensor]:
+    """As `augment`, with the (2, 3) affine map from places in the view to the image's, from −1 to 1."""
     draw = partial(_uniform, generator)
     if normalization is None or batch.shape[1] not in (1, 3):
         return _move(batch, generator, light=light)
@@ -40,17 +47,17 @@ def augment(
     for index in torch.randperm(len(_JITTER), generator=generator).tolist():
         adjust, low, high = _JITTER[index]
         pixels = adjust(pixels, draw(low, high))
-    pixels = _move(pixels, generator, light=light)
+    pixels, warp = _move(pixels, generator, light=light)
     if not light:
         pixels += torch.randn(pixels.shape, generator=generator).to(pixels) * 0.005
-    return pixels.clamp_(0, 1).sub_(mean).div_(std)
+    return pixels.clamp_(0, 1).sub_(mean).div_(std), warp
 
 
 def _uniform(generator: torch.Generator, low: float, high: float) -> float:
     return low + (high - low) * torch.rand((), generator=generator).item()
 
 
-def _move(batch: Tensor, generator: torch.Generator, *, light: bool) -> Tensor:
+def _move(batch: Tensor, generator: torch.Generator, *, light: bool) -> tuple[Tensor, Tensor]:
     """Pad, warp, crop and mirror in one resampling, then blur."""
     draw = partial(_uniform, generator)
     height, width = batch.shape[2:]
@@ -62,12 +69,13 @@ def _move(batch: Tensor, generator: torch.Generator, *, light: bool) -> Tensor:
         [mirror * cos, -sin * height / width, draw(-0.25, 0.25)],
         [mirror * sin * width / height, cos, draw(-0.25, 0.25)],
     ]
-    grid = F.affine_grid(batch.new_tensor([matrix]), [1, 1, height, width], align_corners=False)
+    warp = batch.new_tensor(matrix)
+    grid = F.affine_grid(warp[None], [1, 1, height, width], align_corners=False)
     padding = "reflection" if light else "border"
     moved = F.grid_sample(
         batch, grid.expand(len(batch), -1, -1, -1), padding_mode=padding, align_corners=False
     )
-    return moved if light else _blur(moved, draw(0.001, 0.5))
+    return moved if light else _blur(moved, draw(0.001, 0.5)), warp.float()
 
 
 def _blur(batch: Tensor, sigma: float) -> Tensor:

@@ -56,6 +56,8 @@ class Adapter(Generic[S]):
     # How the names begin of the tensors whose last axis is the class, and of others that depend on classes.
     by_class: ClassVar[tuple[str, ...]] = ()
     of_classes: ClassVar[tuple[str, ...]] = ()
+    # The defaults that differ for a segmenter, or None if the method serves none.
+    on_maps: ClassVar[Mapping[str, Any] | None] = None
 
     def __init__(
         self,
@@ -66,8 +68,9 @@ class Adapter(Generic[S]):
         calibration: Mapping[str, Tensor] | None = None,
         **settings: Any,
     ) -> None:
-        self.settings = self._validate(settings)
         self.source = network
+        self._chosen = settings
+        self.settings = self._validate()
         self.seed = seed
         self.normalization = normalization
         self._given = {
@@ -83,7 +86,7 @@ class Adapter(Generic[S]):
         return {}
 
     def _learn(self, batch: Tensor) -> Tensor:
-        """Return the (N, C) logits of `batch` and learn from it. Gradients are off unless turned on."""
+        """Return the logits of `batch` and learn from it. Gradients are off unless turned on."""
         raise NotImplementedError
 
     def _predict(self, batch: Tensor) -> Tensor:
@@ -114,7 +117,7 @@ class Adapter(Generic[S]):
         return self.source.present(self.infer(batch))
 
     def step(self, batch: Tensor) -> Tensor:
-        """As calling the adapter, but the logits are always (N, C)."""
+        """As calling the adapter, but the logits are always (N, C), or a segmenter's (N, C, h, w)."""
         self._check(batch)
         with (
             torch.inference_mode(False),
@@ -134,7 +137,7 @@ class Adapter(Generic[S]):
         return logits
 
     def infer(self, batch: Tensor) -> Tensor:
-        """As `predict`, but the logits are always (N, C)."""
+        """As `predict`, with logits as from `step`."""
         self._check(batch)
         with torch.inference_mode(False), torch.no_grad():
             if not len(batch):
@@ -163,6 +166,8 @@ class Adapter(Generic[S]):
         if "header" not in state:
             raise AcclimateError("This state has no 'header'. Pass what an adapter's state_dict() returned.")
         header = json.loads(bytes(state["header"].tolist()))
+        if header["input"] is not None and header["model"] == self.source.fingerprint:
+            self._trace(self._blank(header))
         for name, ours in self._identity().items():
             if header[name] != ours:
                 raise AcclimateError(
@@ -182,9 +187,8 @@ class Adapter(Generic[S]):
         }
         fresh._events.extend(Event(*event) for event in header["events"])
         if header["input"] is not None:
-            shape, dtype = header["input"]
             with torch.inference_mode(False), torch.no_grad():
-                fresh._start(torch.zeros(shape, dtype=getattr(torch, dtype), device=self.source.device))
+                fresh._start(self._blank(header))
                 fresh._restore(state)
         vars(self).update(vars(fresh))
 
@@ -196,9 +200,8 @@ class Adapter(Generic[S]):
         header = json.loads(bytes(state["header"].tolist()))
         self.reset()
         if header["input"] is not None:
-            shape, dtype = header["input"]
             with torch.inference_mode(False), torch.no_grad():
-                self._start(torch.zeros(shape, dtype=getattr(torch, dtype), device=self.source.device))
+                self._start(self._blank(header))
                 kept = {
                     name: self._carried(name, each, state, columns) for name, each in self._tensors().items()
                 }
@@ -220,9 +223,21 @@ class Adapter(Generic[S]):
         settings = self.settings.model_dump(mode="json")
         return {"model": self.source.fingerprint, "method": self.method, "settings": settings}
 
-    def _validate(self, settings: dict[str, Any]) -> S:
+    def _blank(self, header: Mapping[str, Any]) -> Tensor:
+        shape, dtype = header["input"]
+        return torch.zeros(shape, dtype=getattr(torch, dtype), device=self.source.device)
+
+    def _trace(self, batch: Tensor) -> None:
+        """Only a batch shows that a bare module is a segmenter, which has defaults of its own."""
+        self.source.trace(batch)
+        self.settings = self._validate()
+
+    def _validate(self) -> S:
+        defaults = self.on_maps if self.source.dense else {}
+        if defaults is None:
+            raise AcclimateError(f"The method {self.method} does not serve a segmenter. Use auto.")
         try:
-            return self.schema(**settings)
+            return self.schema(**{**defaults, **self._chosen})
         except pydantic.ValidationError as error:
             first = error.errors()[0]
             raise AcclimateError(
@@ -237,7 +252,7 @@ class Adapter(Generic[S]):
 
     def _start(self, batch: Tensor) -> None:
         example = torch.zeros_like(batch[:1])
-        self.source.trace(batch)
+        self._trace(batch)
         self.network = self.source.fork()
         self.generator = torch.Generator().manual_seed(self.seed)
         self._build(example)

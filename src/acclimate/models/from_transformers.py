@@ -1,4 +1,4 @@
-"""transformers' image classifiers. Only code that ships with transformers is ever run."""
+"""transformers' classifiers and segmenters. Only code that ships with transformers is ever run."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -20,15 +20,16 @@ from acclimate.models.origin import Architecture, HubRevision, Source
 
 # Through these, a config can ask for code from the hub.
 _REMOTE_CODE = ("auto_map", "quantization_config", "attn_implementation", "experts_implementation")
+_SEGMENTER = "ForSemanticSegmentation"
 
 
 def architecture(config: dict[str, Any], what: str) -> Architecture:
-    """The architecture in a transformers config, which must be that of a single-label classifier."""
+    """The architecture in a transformers config, of a single-label classifier or a segmenter."""
     kinds = config.get("architectures") or []
-    if kinds and not any("ForImageClassification" in kind for kind in kinds):
+    if kinds and not any("ForImageClassification" in kind or _SEGMENTER in kind for kind in kinds):
         raise AcclimateError(
             f"'{what}' is a {kinds[0]}, which has no image classifier head. "
-            "Name a model that was saved as a ...ForImageClassification."
+            "Name a model that was saved as a ...ForImageClassification or a ...ForSemanticSegmentation."
         )
     problem = config.get("problem_type")
     single_logit = problem == "multi_label_classification" and len(config.get("id2label") or ()) == 1
@@ -57,7 +58,7 @@ def load(described: Architecture, weights: Path | Mapping[str, Tensor], *, what:
     # from_pretrained, unlike load_state_dict, follows the renaming of layers between releases.
     with quiet() as transformers:
         config = read_config(transformers, described, what)
-        kind = transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING[type(config)]
+        kind = _models(transformers, described.config)[type(config)]
         if isinstance(kind, tuple):  # DeiT and LeViT come with and without a distillation head.
             kind = next((each for each in kind if each.__name__ in (config.architectures or ())), kind[0])
         try:
@@ -117,7 +118,8 @@ def preprocessing(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
         "mean": (-black * std).round(decimals=6).tolist(),
         "std": std.round(decimals=6).tolist(),
         "interpolation": Image.Resampling(stated.get("resample", 2)).name.lower(),
-        **_geometry(stated, height),
+        # A mask has to cover the frame, so a segmenter never gets its processor's crop.
+        **({"fit": "squash", "crop_fraction": 1.0} if _segments(config) else _geometry(stated, height)),
     }
 
 
@@ -134,14 +136,23 @@ def _geometry(stated: dict[str, Any], height: int) -> dict[str, Any]:
 
 def read_config(transformers: Any, described: Architecture, what: str) -> Any:
     kinds = transformers.CONFIG_MAPPING
-    if described.name not in kinds or (
-        kinds[described.name] not in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
-    ):
+    if described.name not in kinds or kinds[described.name] not in _models(transformers, described.config):
+        head = "semantic segmenter" if _segments(described.config) else "image classifier"
         raise AcclimateError(
-            f"'{what}' is of the type '{described.name}', for which transformers has no image classifier, "
+            f"'{what}' is of the type '{described.name}', for which transformers has no {head}, "
             "and remote code is never run. Give `acclimate init` a module:factory that builds it."
         )
     return kinds[described.name].from_dict(_without_remote_code(described.config))
+
+
+def _segments(config: dict[str, Any]) -> bool:
+    return any(_SEGMENTER in kind for kind in config.get("architectures") or ())
+
+
+def _models(transformers: Any, config: dict[str, Any]) -> Any:
+    if _segments(config):
+        return transformers.MODEL_FOR_SEMANTIC_SEGMENTATION_MAPPING
+    return transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
 
 
 def _without_remote_code(config: dict[str, Any]) -> dict[str, Any]:

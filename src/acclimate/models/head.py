@@ -8,29 +8,34 @@ import torch
 from torch import Tensor, nn
 
 from acclimate.errors import AcclimateError
+from acclimate.models import maps
 
 
 class Trace(NamedTuple):
     """What one forward pass showed."""
 
     head: str | None
-    shape: tuple[int, ...]  # of one image's output: (C,), (1,), () or (C, 1, 1)
+    shape: tuple[
+        int, ...
+    ]  # of one image's output: (C,), (1,), () or (C, 1, 1); if dense, (C, h, w) or (h, w)
     squashed: bool  # the network ends in a softmax or sigmoid of the head's output
     order: tuple[str, ...]  # the layers that ran, first to last
     repeated: frozenset[str]  # those that ran more than once, or on something other than the whole batch
+    dense: bool = False  # the output is a class map
+    map_squash: maps.Squash = None
 
 
 def unwrap(output: Any) -> Tensor:
-    """The scores in what a model returned: a tensor, a record with `logits`, or a tuple that starts so."""
+    """The scores in what a model returned: a tensor, a record with `logits` or `out`, or a tuple."""
     if isinstance(output, Mapping):
-        output = output.get("logits", output)
+        output = output.get("logits", output.get("out", output))
     output = getattr(output, "logits", output)
     if isinstance(output, tuple | list) and output:
         output = output[0]
     if not isinstance(output, Tensor):
         raise AcclimateError(
             f"The model returned a {type(output).__name__} with no logits. "
-            "Wrap it in a module that returns one row of class scores for each image."
+            "Wrap it in a module that returns class scores for each image, or for each pixel."
         )
     return output
 
@@ -43,9 +48,9 @@ def is_linear(layer: nn.Module) -> bool:
 
 
 def matrix(layer: nn.Module) -> Tensor:
-    """The (outputs, inputs) weights of a linear layer."""
+    """The (outputs, inputs) weights of a linear layer. A wider kernel's are its response to a flat map."""
     assert isinstance(layer.weight, Tensor)
-    return layer.weight.flatten(1)
+    return layer.weight.sum((2, 3)) if layer.weight.ndim == 4 else layer.weight
 
 
 def trace(module: nn.Module, example: Tensor, head: str | None) -> Trace:
@@ -72,10 +77,20 @@ def trace(module: nn.Module, example: Tensor, head: str | None) -> Trace:
         output = unwrap(module(example))
 
     shape = tuple(output.shape[1:])
+    if maps.is_map(example, output):
+        if not output.is_floating_point():
+            raise AcclimateError(
+                f"The model returns a map of {output.dtype}, and adapting needs scores. "
+                "Leave its last step, the argmax or threshold, off."
+            )
+        with torch.no_grad():
+            scores = maps.as_logits(output, len(example), None)
+            head, squash = maps.find_head(module, list(order), lambda: unwrap(module(example)), scores, head)
+        return Trace(head, shape, False, tuple(order), frozenset(repeated), True, squash)
     if output.shape[:1] != example.shape[:1] or any(side != 1 for side in shape[1:]):
         raise AcclimateError(
             f"The model turned {len(example)} images into an output of shape {tuple(output.shape)}. "
-            "Acclimate needs a classifier: one row of class scores for each image."
+            "Acclimate needs class scores: (N, C) from a classifier, or (N, C, H, W) from a segmenter."
         )
     scores = output.reshape(len(example), -1)
     fitting = [name for name in linear if len(matrix(module.get_submodule(name))) == scores.shape[1]]

@@ -1,4 +1,4 @@
-"""Any classifier seen as an encoder and a linear head."""
+"""Any classifier or segmenter seen as an encoder and a linear head."""
 
 import copy
 from collections.abc import Callable
@@ -9,11 +9,14 @@ from torch import Tensor, nn
 
 from acclimate.errors import AcclimateError
 from acclimate.models import head as heads
-from acclimate.models import weights
+from acclimate.models import maps, weights
 
 
 class Output(NamedTuple):
-    """The encoder's features and what the head took in their place, (N, L), and the logits, (N, C)."""
+    """The encoder's features and what the head took in their place, (N, L), and the logits, (N, C).
+
+    A segmenter's are maps, each at its own resolution: (N, L, h, w) and (N, C, h, w).
+    """
 
     features: Tensor
     edited: Tensor
@@ -32,10 +35,10 @@ def resolve_device(name: str | torch.device | None) -> torch.device:
 
 
 class Network:
-    """A private, eval-mode copy of a classifier, split at its final linear layer.
+    """A private, eval-mode copy of a classifier or segmenter, split at its final linear layer.
 
-    Logits are always (N, C): a single logit z becomes the two classes (−z/2, z/2), and a final softmax or
-    sigmoid is left off. The split is found on the first batch, or by `trace`.
+    Logits are always (N, C), or (N, C, h, w) if `dense`: a single logit z becomes the classes (−z/2, z/2),
+    and a final softmax or sigmoid is left off. The split is found on the first batch, or by `trace`.
     """
 
     def __init__(
@@ -98,6 +101,11 @@ class Network:
         return self._trace
 
     @property
+    def dense(self) -> bool:
+        """Whether the network labels every pixel. False until it is traced."""
+        return self._trace is not None and self._trace.dense
+
+    @property
     def head_name(self) -> str | None:
         """The final linear layer's name, or None if the network has none."""
         return self.traced.head
@@ -105,14 +113,15 @@ class Network:
     @property
     def num_classes(self) -> int:
         """C. A single logit counts as two classes."""
-        return max((2, *self.traced.shape))
+        shape = self.traced.shape
+        return max((2, *(shape[:-2] if self.dense else shape)))
 
     @property
     def head(self) -> nn.Module:
         """The final linear layer."""
         if self.head_name is None:
             raise AcclimateError(
-                "This method needs the model's final linear layer, and no Linear or 1×1 convolution "
+                "This method needs the model's final linear layer, and no Linear or convolution "
                 "gives the class scores. Use the method auto, which needs none."
             )
         return self.module.get_submodule(self.head_name)
@@ -133,7 +142,12 @@ class Network:
         self.trace(batch)
         if self.traced.squashed:
             return self.split(batch).logits
-        return _rows(heads.unwrap(self.module(self.place(batch))), len(batch))
+        return self._logits(heads.unwrap(self.module(self.place(batch))), len(batch))
+
+    def _logits(self, output: Tensor, count: int) -> Tensor:
+        if self.dense:
+            return _two_sided(maps.as_logits(output, count, self.traced.map_squash))
+        return _two_sided(output.reshape(count, -1).float())
 
     @torch.no_grad()
     def logits(self, batch: Tensor) -> Tensor:
@@ -157,23 +171,27 @@ class Network:
 
         with head.register_forward_pre_hook(before), head.register_forward_hook(after):
             output = heads.unwrap(self.module(self.place(batch)))
+        logits = self._logits(seen["raw"] if self.traced.squashed else output, len(batch))
+        if self.dense:
+            return Output(
+                seen["features"].movedim(-1, 1).float(), seen["edited"].movedim(-1, 1).float(), logits
+            )
         # A head that runs at every position, and is pooled afterwards, has the mean for its feature.
         features, edited = (
             value.reshape(len(batch), -1, value.shape[-1]).float().mean(1)
             for value in (seen["features"], seen["edited"])
         )
-        return Output(features, edited, _rows(seen["raw"] if self.traced.squashed else output, len(batch)))
+        return Output(features, edited, logits)
 
     def present(self, logits: Tensor) -> Tensor:
-        """(N, C) logits in the shape that the model itself returns."""
+        """Our logits in the shape that the model itself returns."""
         shape = self.traced.shape
+        if self.dense:
+            single = logits[:, 1] - logits[:, 0] if shape[:-2] in ((), (1,)) else logits
+            return single.reshape(len(logits), *shape[:-2], *logits.shape[2:])
         if shape[:1] in ((), (1,)):
             logits = logits[:, 1] - logits[:, 0]
         return logits.reshape(len(logits), *shape)
-
-
-def _rows(scores: Tensor, count: int) -> Tensor:
-    return _two_sided(scores.reshape(count, -1).float())
 
 
 def _two_sided(scores: Tensor) -> Tensor:

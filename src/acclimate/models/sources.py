@@ -18,7 +18,7 @@ from acclimate.models.factory import Factory
 from acclimate.models.origin import Architecture, HubRevision, Source
 from acclimate.models.weights import fingerprint
 
-_LIBRARY = re.compile(r"(?:(timm):|(torchvision)(?:\.models)?[:/.])([\w.]+)")
+_LIBRARY = re.compile(r"(?:(timm):|(torchvision)(?:\.models)?(?:\.segmentation)?[:/.])([\w.]+)")
 _HUB_NAME = re.compile(r"(?:hf[-_]hub:)?(\w[\w.-]*/[\w.-]+)(?:@([\w.-]+))?")
 
 
@@ -64,7 +64,11 @@ def open_checkpoint(name: str, state: Mapping[str, Tensor], size: tuple[int, int
         config = _read_config(_locate(name)[0])
         if "model_type" in config:
             described = from_transformers.architecture(config, name)
-            biases = [bias for key, bias in state.items() if re.search(r"classifier\b.*bias$", key)]
+            biases = [
+                bias
+                for key, bias in state.items()
+                if re.search(r"(classifier\b.*|head\.head\.4\.)bias$", key)
+            ]
             described = from_transformers.with_outputs(described, len(biases[-1])) if biases else described
         else:
             described = from_timm.architecture(config)
@@ -90,7 +94,7 @@ def rebuild(described: Architecture, state: Mapping[str, Tensor]) -> nn.Module:
             else from_transformers.load
         )
         return load(described, state, what=described.name)
-    module = _build(described)
+    module = _build(described, state)
     # torchvision sets this flag only for its pretrained weights, and a checkpoint doesn't record it.
     if hasattr(module, "transform_input"):
         raise AcclimateError(
@@ -101,28 +105,39 @@ def rebuild(described: Architecture, state: Mapping[str, Tensor]) -> nn.Module:
     return module
 
 
-def _build(described: Architecture) -> nn.Module:
+def _build(described: Architecture, state: Mapping[str, Tensor]) -> nn.Module:
     if described.library == "timm":
         return from_timm.build(described)
+    name, options = _torchvision(described.name).name, {}
+    if name in torchvision.models.list_models(torchvision.models.segmentation):
+        # Left to themselves, these download a backbone.
+        options = {"weights_backbone": None, "aux_loss": any("aux_classifier." in key for key in state)}
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
-        return torchvision.models.get_model(_torchvision(described.name).name, weights=None)
+        return torchvision.models.get_model(name, weights=None, **options)
+
+
+def _torchvision_names() -> list[str]:
+    families = torchvision.models, torchvision.models.segmentation
+    return [name for family in families for name in torchvision.models.list_models(family)]
 
 
 def _torchvision(name: str) -> Architecture:
-    if name not in (known := torchvision.models.list_models(torchvision.models)):
-        raise AcclimateError(f"torchvision has no classifier '{name}'. It has: {', '.join(known)}.")
+    if name not in (known := _torchvision_names()):
+        raise AcclimateError(
+            f"torchvision has no classifier or segmenter '{name}'. It has: {', '.join(known)}."
+        )
     return Architecture(library="torchvision", name=name)
 
 
 def _bare_architectures(name: str, size: tuple[int, int] | None) -> list[Architecture]:
     found = [from_timm.bare(name, size)] if "/" not in name and timm.is_model(name) else []
-    if name in torchvision.models.list_models(torchvision.models):
+    if name in _torchvision_names():
         found.append(_torchvision(name))
     return found
 
 
 def _overlap(described: Architecture, state: Mapping[str, Tensor]) -> int:
-    module = _build(described)
+    module = _build(described, state)
     return len(match_keys(module, state).keys() & module.state_dict().keys())
 
 

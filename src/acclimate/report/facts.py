@@ -22,11 +22,12 @@ def run_facts(summary: Summary) -> Facts:
     facts.append(("Images", f"{totals['images']:,}, of which {totals['failed']:,} failed"))
     facts += _listed("Failed", [f"{row.path}: {row.error}" for row in summary.failures[:3]])
     if totals["accuracy"] is not None:
-        accuracy, frozen = totals["accuracy"], totals["frozen_accuracy"]
-        score = f"{accuracy:.1%}"
-        if frozen is not None:
-            score = f"frozen {frozen:.1%}, adapted {score} ({100 * (accuracy - frozen):+.1f} points)"
+        score = _change(totals["frozen_accuracy"], totals["accuracy"])
         facts.append(("Accuracy", f"{score} on {totals['labelled']:,} labelled images"))
+    if "miou" in totals:
+        facts += _mask_facts(totals, summary.bad_mask_example)
+    if totals["unknown"] is not None:
+        facts.append(("Unknown", f"{totals['unknown']:,} images ({totals['unknown_rate']:.1%})"))
     if summary.unmatched:
         unmatched = f"{summary.unmatched:,} labels name no class, such as '{summary.unmatched_example}'"
         facts.append(("Not scored", unmatched))
@@ -50,6 +51,33 @@ def pairs(values: Mapping[str, Any]) -> str:
     """A method's settings or status on one line."""
     shown = {name: f"{value:.4g}" if isinstance(value, float) else value for name, value in values.items()}
     return ", ".join(f"{name}={value}" for name, value in shown.items())
+
+
+def _change(frozen: float | None, adapted: float) -> str:
+    if frozen is None:
+        return f"{adapted:.1%}"
+    return f"frozen {frozen:.1%}, adapted {adapted:.1%} ({100 * (adapted - frozen):+.1f} points)"
+
+
+def _mask_facts(totals: Mapping[str, Any], problem: str | None) -> Facts:
+    facts = []
+    if totals["miou"] is not None:
+        scored = (
+            f"{totals['labelled']:,} true masks, with {totals['ignored_pixels']:.1%} of their pixels ignored"
+        )
+        facts.append(("mIoU", f"{_change(totals['frozen_miou'], totals['miou'])} on {scored}"))
+        found = {name: value for name, value in totals["iou"].items() if value is not None}
+        frozen, width = totals["frozen_iou"] or {}, max(map(len, found))
+        facts += _listed(
+            "IoU", [f"{name:{width}}  {_change(frozen.get(name), value)}" for name, value in found.items()]
+        )
+    elif totals["labelled"]:
+        facts.append(
+            ("Not scored", "every pixel of the true masks is ignored, or has a value that is no class")
+        )
+    if problem:
+        facts.append(("Not scored", f"{totals['bad_masks']:,} images. {problem}"))
+    return facts
 
 
 def _model_facts(content: Mapping[str, Any]) -> Facts:

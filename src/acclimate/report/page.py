@@ -1,23 +1,30 @@
 """The HTML report of a run."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from acclimate import __version__
 from acclimate.api.summary import Summary
-from acclimate.report import SIGNATURE, chart
+from acclimate.report import SIGNATURE, chart, overlays
 from acclimate.report.facts import pairs
 from acclimate.store import atomic_write
 
+if TYPE_CHECKING:
+    from acclimate.api.model import Model
 
-def write_report(path: Path, summary: Summary) -> None:
-    """Write one page that loads nothing from outside."""
+
+def write_report(path: Path, summary: Summary, model: "Model | None" = None) -> None:
+    """Write one page that loads nothing from outside. With its `model`, a segmenter's run gets overlays."""
     totals = summary.to_dict()
     curves = {}
-    if totals["labelled"]:
-        frozen = [] if totals["frozen_accuracy"] is None else [("frozen_accuracy", chart.FROZEN)]
-        curves["Accuracy"] = [*frozen, ("accuracy", chart.ADAPTED)]
+    title, score = ("mIoU", "miou") if "miou" in totals else ("Accuracy", "accuracy")
+    if totals[score] is not None:
+        frozen = [] if totals[f"frozen_{score}"] is None else [(f"frozen_{score}", chart.FROZEN)]
+        curves[title] = [*frozen, (score, chart.ADAPTED)]
+    if totals["unknown"] is not None:
+        curves["Unknown rate"] = [("unknown_rate", chart.ADAPTED)]
     if summary.bins:
         curves["Confidence"] = [("mean_confidence", chart.ADAPTED)]
     charts = {
@@ -37,6 +44,12 @@ def write_report(path: Path, summary: Summary) -> None:
         version=__version__,
         colours=chart,
         charts=charts,
+        measure="mIoU" if "miou" in totals else "accuracy",
+        score=totals[score],
+        frozen_score=totals[f"frozen_{score}"],
+        strips=overlays.strips(summary, model) if model else [],
+        swatches={name: overlays.colour(index) for index, name in enumerate(summary.classes)},
+        shown=summary.sampled_classes(),
         settings=summary.adapter.settings.model_dump(mode="json") if summary.adapter else {},
         predicted=summary.predicted.most_common(10),
         failures=summary.failures,

@@ -3,10 +3,12 @@
 Each image is placed by its `signature` among the recent ones in `memory`. The network runs once, while
 `realign` moves its layers back towards the source's moments, as far as the `corrector` allows. A network
 with no moments to go by gets `filters` instead. Under drift, unsure images get a second look in the
-`mirror`. `watch` compares a few with the frozen model, and `monitor` turns all that into events.
+`mirror`. `watch` compares a few with the frozen model, and `monitor` turns all that into events. A
+segmenter's frames go to `dense`.
 """
 
 from collections.abc import Iterable
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from pydantic import Field
 from torch import Tensor
 
 from acclimate.drift.auto.corrector import FEW, Corrector
+from acclimate.drift.auto.dense import Frames
 from acclimate.drift.auto.filters import Filters
 from acclimate.drift.auto.memory import Memory, View
 from acclimate.drift.auto.mirror import Mirror
@@ -26,6 +29,7 @@ _CHUNK = 128  # A larger batch would replace the whole memory at once.
 _THRIFT = 0.7  # of the effort, for small batches, whose second run costs more an image
 _FILTERED = 0.01  # the correction that a filtered image counts as
 _SETTLED = 32  # images, before the mix of classes is reported
+_FRAME = 4  # images that a segmenter's frame counts as, for the events
 
 
 class AutoSettings(Settings):
@@ -45,6 +49,7 @@ class Auto(Adapter[AutoSettings]):
     keeps_scale = True
     by_class = ("mirror.tests", "watch.chances")
     of_classes = ("corrector.directions", "corrector.scout.", "filters.sums")
+    on_maps = MappingProxyType({"effort": 0.5})
 
     def status(self) -> dict[str, Any]:
         if self._example is None:
@@ -53,14 +58,17 @@ class Auto(Adapter[AutoSettings]):
         return {
             "mode": "frozen" if state.rest else "adapting" if state.drifting else "steady",
             "correction": round(state.correction, 4),
-            "class_concentration": round(state.concentration, 3),
-        }
+        } | ({} if self._frames else {"class_concentration": round(state.concentration, 3)})
 
     def _build(self, example: Tensor) -> None:
         self._is_image = example.ndim == 4 and example.is_floating_point()
         self._monitor = Monitor()
-        self._mirror = Mirror(self.network.num_classes, example.device)
-        self._forget()
+        self._frames = (
+            Frames(self.network, self.calibration, self.normalization) if self.network.dense else None
+        )
+        if self._frames is None:
+            self._mirror = Mirror(self.network.num_classes, example.device)
+            self._forget()
 
     def _forget(self) -> None:
         """Start afresh on everything that the stream's conditions have shaped."""
@@ -71,6 +79,8 @@ class Auto(Adapter[AutoSettings]):
         self._filters = Filters(self.network, self.normalization) if blind else None
 
     def _tensors(self) -> dict[str, Tensor]:
+        if self._frames:
+            return prefixed(frames=self._frames.tensors(), monitor={"values": self._monitor.values})
         return prefixed(
             memory=self._memory.tensors(),
             corrector=self._corrector.tensors(),
@@ -81,6 +91,8 @@ class Auto(Adapter[AutoSettings]):
         )
 
     def _predict(self, batch: Tensor) -> Tensor:
+        if self._frames:
+            return torch.cat([self._frames.predict(frame) for frame in batch.split(1)])
         if not self._memory.counts.any():
             return self.network(batch)
         view = self._memory.look(signature(batch, self.normalization))
@@ -96,7 +108,14 @@ class Auto(Adapter[AutoSettings]):
         return expected, evidence, self._filters.apply(batch, evidence > 1)
 
     def _learn(self, batch: Tensor) -> Tensor:
+        if self._frames:
+            return torch.cat([self._learn_frame(self._frames, frame) for frame in batch.split(1)])
         return torch.cat([self._learn_chunk(chunk) for chunk in batch.tensor_split(-(-len(batch) // _CHUNK))])
+
+    def _learn_frame(self, frames: Frames, frame: Tensor) -> Tensor:
+        logits, size = frames.learn(frame, self.settings.effort, mirror=self.settings.mirror)
+        self._record(self._monitor.observe(_FRAME, size, None))
+        return logits
 
     def _learn_chunk(self, batch: Tensor) -> Tensor:
         state, corrector = self._monitor.state, self._corrector

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from acclimate.drift.auto.concentration import Concentration
-from acclimate.drift.auto.layers import find_sites, references
+from acclimate.drift.auto.layers import find_sites, references, trusted
 from acclimate.drift.auto.memory import View
 from acclimate.drift.auto.realign import Pass, Realigner
 from acclimate.drift.auto.scout import Report, Scout
@@ -45,9 +45,9 @@ class Corrector:
     """Owns the realigner, the concentration and the scout."""
 
     def __init__(self, network: Network, calibration: Mapping[str, Tensor]) -> None:
-        sites, count = find_sites(network), int(calibration["counts"].sum()) if calibration else 0
-        if count < _ENOUGH_CALIBRATION and 2 * sum(site.stored for site in sites) >= len(sites):
-            calibration, count = {}, 0
+        sites = find_sites(network)
+        calibration = trusted(calibration, sites, _ENOUGH_CALIBRATION)
+        count = int(calibration["counts"].sum()) if calibration else 0
         source, usual = references(network, calibration), calibration.get("direction")
         self.blind = 4 * len(source) <= len(sites)  # too few of the source's moments are known to go by
         self.realigner = Realigner(network, source)

@@ -4,7 +4,7 @@ A BatchNorm layer stores the mean and variance of its input. For LayerNorm and G
 taken instead, only calibration images can tell.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -30,7 +30,7 @@ class Site:
 
 
 def find_sites(network: Network) -> list[Site]:
-    """All but the deepest normalisation layers, in the order in which they run."""
+    """The normalisation layers in the order in which they run, without a classifier's deepest."""
     sites = []
     for name in network.traced.order:
         layer = network.module.get_submodule(name)
@@ -40,7 +40,13 @@ def find_sites(network: Network) -> list[Site]:
             continue
         if stored or isinstance(layer, nn.LayerNorm | nn.GroupNorm):
             sites.append(Site(name, layer, stored))
-    return sites[: max(1, int(_DEPTH * len(sites)))]
+    return sites if network.dense else sites[: max(1, int(_DEPTH * len(sites)))]
+
+
+def trusted(calibration: Mapping[str, Tensor], sites: Sequence[Site], enough: int) -> Mapping[str, Tensor]:
+    """`calibration`, unless it has fewer than `enough` images and most `sites` store statistics instead."""
+    count = round(float(calibration["counts"].sum())) if calibration else 0
+    return {} if count < enough and 2 * sum(site.stored for site in sites) >= len(sites) else calibration
 
 
 def references(network: Network, calibration: Mapping[str, Tensor]) -> dict[Site, Tensor]:

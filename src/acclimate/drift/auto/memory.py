@@ -45,6 +45,11 @@ class View(NamedTuple):
         counts = self.counts - self.members.sum(1)
         return self.weights * self.keep / (self.weights @ counts.clamp_min(0))[:, None].clamp_min(1e-20)
 
+    def filled(self, sums: Tensor, least: float) -> Tensor:
+        """The first image's share of `sums`, whose column 0 counts. The stream's tops it up to `least`."""
+        own, stream = self.weights[0] @ sums, sums[-1]
+        return own + stream * ((least - own[0]).clamp_min(0) / stream[0].clamp_min(least))
+
     def join(self, sums: Tensor, values: Tensor) -> Tensor:
         """The (slots, D) `sums` after the images have added their (N, D) `values`."""
         return torch.addmm(sums * self.keep[:, None], self.members, values)

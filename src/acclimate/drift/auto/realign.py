@@ -13,9 +13,9 @@ from torch import Tensor
 from acclimate.drift.auto.layers import Site, editing, moments
 from acclimate.drift.auto.memory import SLOTS, View
 from acclimate.drift.auto.shrinkage import Belief, Layout, believe
+from acclimate.drift.batchnorm import EPSILON
 from acclimate.models.network import Network
 
-_EPSILON = 1e-5  # BatchNorm's own
 _WILD = 100.0  # deviations. One frame of garbage counts for no more, so that the sums recover from it.
 
 Corrections = dict[Site, tuple[Tensor, Tensor]]  # the (N, C, 1, 1) gain and offset at each site that has any
@@ -38,14 +38,14 @@ class _Span:
     def __init__(self, source: list[Tensor], device: torch.device) -> None:
         self.layout = Layout([each.shape[1] for each in source], device)
         self._mean, variance = torch.cat(source, 1)
-        self._variance = variance + _EPSILON
+        self._variance = variance + EPSILON
         self._deviation = self._variance.sqrt()
 
     def standardize(self, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each image's mean and mean square in the source's units, and each site's mean squared mean."""
         centre = (mean - self._mean).div_(self._deviation).clamp_(-_WILD, _WILD)
         offset = centre.square()
-        square = torch.addcdiv(offset, variance + _EPSILON, self._variance).clamp_max_(_WILD**2)
+        square = torch.addcdiv(offset, variance + EPSILON, self._variance).clamp_max_(_WILD**2)
         return centre, square, self.layout.mean(offset)
 
     def correction(self, belief: Belief) -> tuple[Tensor, Tensor]:
@@ -85,7 +85,7 @@ class Realigner:
             gain, offset = first.corrections[site]
             if len(gain) > 1:
                 gain, offset = gain[chosen], offset[chosen]
-            return _correct(values, gain, offset)
+            return correct(values, gain, offset)
 
         with editing([site for site in self._sites[:depth] if site in first.corrections], edit):
             return self._network(batch)
@@ -101,7 +101,7 @@ class Realigner:
 
         def edit(site: Site, values: Tensor) -> Tensor:
             measured.append(moments(values))
-            return _correct(values, *corrections[site]) if size else values
+            return correct(values, *corrections[site]) if size else values
 
         with editing(self._sites, edit):
             logits = self._network(batch)
@@ -127,7 +127,7 @@ class Realigner:
             if not beliefs[-1].opened:
                 return values
             corrections[site] = span.correction(beliefs[-1])
-            return _correct(values, *corrections[site])
+            return correct(values, *corrections[site])
 
         with editing(self._sites, edit):
             logits = self._network(batch)
@@ -136,7 +136,8 @@ class Realigner:
         return Pass(logits, joined, shift, spread, float(size.mean()), corrections)
 
 
-def _correct(values: Tensor, gain: Tensor, offset: Tensor) -> Tensor:
+def correct(values: Tensor, gain: Tensor, offset: Tensor) -> Tensor:
+    """`values`·`gain` + `offset`, the last two being (N, C, 1, 1)."""
     if values.ndim != 4 or values.dtype != gain.dtype:
         shape = *gain.shape[:2], *[1] * (values.ndim - 2)
         gain, offset = gain.to(values.dtype).reshape(shape), offset.to(values.dtype).reshape(shape)

@@ -1,0 +1,94 @@
+"""`auto` for a segmenter, one frame at a time.
+
+A scene's mix of classes is never the training set's, and normalising by it costs more than mild drift does.
+So a frame is treated only as far as `trials` on frames that look like it have shown to help: by mending its
+exposure, and by having `shifts` move the layers half or all the way back to the source's moments. A trial is
+a second look in the mirror under another treatment, and so improves that frame's answer too.
+"""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from acclimate.drift.auto.dense.looks import SecondLook, expose, exposure, sureness
+from acclimate.drift.auto.dense.shifts import Run, Shifts
+from acclimate.drift.auto.dense.trials import Treatment, Trials
+from acclimate.drift.auto.memory import Memory, View
+from acclimate.drift.auto.signature import signature
+from acclimate.images.views import Normalization
+from acclimate.models.adapter import prefixed
+from acclimate.models.network import Network
+
+# One camera's frames differ less than photographs do, most of all in contrast and brightness.
+_KEENNESS = (2.0, 2.0, 2.0, 2.0, 3.0, 4.0)
+_EXPOSED = 0.01  # the correction that a mended exposure counts as
+_WORSE = 0.03  # A trial that is this much less sure than the first look stays out of the answer.
+
+
+class Frames:
+    """Owns the memory, the trials, the sums of the moments and the second look."""
+
+    def __init__(
+        self, network: Network, calibration: Mapping[str, Tensor], normalization: Normalization | None
+    ) -> None:
+        self._normalization = normalization
+        self._memory, self._shifts = Memory(network.device), Shifts(network, calibration)
+        self._trials = Trials(network.device, realigns=self._shifts.able, blind=self._shifts.blind)
+        self._second = SecondLook(network.num_classes, network.device)
+
+    def predict(self, frame: Tensor) -> Tensor:
+        """The logits of a (1, C, H, W) `frame` by the sums alone."""
+        view, power = self._memory.look(self._look(frame)), exposure(frame, self._normalization)
+        treatment = self._trials.choose(view, power)
+        return self._shifts.run(self._shown(frame, treatment, power), view, treatment, own=False).logits
+
+    def learn(self, frame: Tensor, effort: float, *, mirror: bool) -> tuple[Tensor, float]:
+        """The logits of `frame`, and the size of the correction that it got."""
+        view = self._memory.meet(self._look(frame), torch.ones((), device=frame.device))
+        self._memory.accept(view)
+        self._trials.fade(view, effort)
+        self._shifts.fade(view)
+        power = exposure(frame, self._normalization)
+        treatment = self._trials.choose(view, power)
+        first = self._run(frame, view, treatment, power)
+        if self._trials.is_severe(view) and not treatment.level and self._trials.borrow():
+            treatment = self._trials.choose(view, power)
+            first = self._run(frame, view, treatment, power)
+        size = first.corrected + _EXPOSED * treatment.exposed
+        other = self._trials.propose(view, treatment, power, mirror=mirror)
+        if other is None:
+            return first.logits, size
+
+        second = self._run(frame.flip(-1) if mirror else frame, view, other, power)
+        gain = sureness(second.logits) - sureness(first.logits)
+        self._trials.record(view, treatment, other, gain)
+        broken = not other.level and self._trials.is_severe(view)
+        if not mirror or broken or gain < -_WORSE:
+            return first.logits, size
+        return self._second.join(first.logits, second.logits.flip(-1)), size
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The state."""
+        return prefixed(
+            memory=self._memory.tensors(),
+            shifts=self._shifts.tensors(),
+            trials=self._trials.tensors(),
+            second=self._second.tensors(),
+        )
+
+    def _look(self, frame: Tensor) -> Tensor:
+        looks = signature(frame, self._normalization)
+        return looks * looks.new_tensor(_KEENNESS)
+
+    def _shown(self, frame: Tensor, treatment: Treatment, power: float) -> Tensor:
+        return (
+            expose(frame, self._normalization, power) if treatment.exposed and self._normalization else frame
+        )
+
+    def _run(self, frame: Tensor, view: View, treatment: Treatment, power: float) -> Run:
+        run = self._shifts.run(self._shown(frame, treatment, power), view, treatment, own=True)
+        self._shifts.add(view, treatment, run)
+        if not treatment.level:
+            self._trials.note_shift(view, run.shifts)
+        return run

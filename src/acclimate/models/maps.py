@@ -1,0 +1,75 @@
+"""Networks that label every pixel: tell one by its output, and find its head."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from acclimate.errors import AcclimateError
+
+Squash = Literal["softmax", "sigmoid"] | None
+
+_DISTORTION = 1.35  # between the shapes of an image and of its one-channel map, which strides round
+_TINY = 1e-7
+
+
+def is_map(example: Tensor, output: Tensor) -> bool:
+    """Whether `output` is (N, C, h, w), or (N, h, w) in the images' shape, unlike a row for each token."""
+    if example.ndim != 4 or output.ndim not in (3, 4) or len(output) != len(example):
+        return False
+    height, width = output.shape[-2:]
+    if output.ndim == 4:
+        return height * width > 1
+    distortion = height * example.shape[3] / (width * example.shape[2])
+    return min(height, width) > 1 and 1 / _DISTORTION < distortion < _DISTORTION
+
+
+def as_logits(output: Tensor, count: int, squash: Squash) -> Tensor:
+    """A network's `output` for `count` images as (N, channels, h, w) logits."""
+    scores = output.reshape(count, -1, *output.shape[-2:]).float()
+    if squash is None:
+        return scores
+    return scores.clamp_min(_TINY**4).log() if squash == "softmax" else scores.logit(_TINY)
+
+
+def find_head(
+    module: nn.Module, order: Sequence[str], run: Callable[[], Tensor], scores: Tensor, named: str | None
+) -> tuple[str | None, Squash]:
+    """The last convolution with a channel a class that `scores` depend on, and what squashes them.
+
+    An auxiliary head often runs after the real one, so each is spoilt in turn to see whether that shows.
+    """
+    layers = {name: module.get_submodule(name) for name in order}
+    fitting = [
+        name
+        for name, layer in layers.items()
+        if isinstance(layer, nn.Conv2d) and layer.groups == 1 and len(layer.weight) == scores.shape[1]
+    ]
+    raw: list[Tensor] = []
+
+    def spoil(_: nn.Module, __: Any, output: Tensor) -> Tensor:
+        raw.append(output)
+        return output * torch.nan
+
+    for name in (each for each in reversed(fitting) if named in (None, each)):
+        with layers[name].register_forward_hook(spoil):
+            if run().isnan().any():
+                return name, _squash(scores, raw[-1].float())
+    if named is not None:
+        raise AcclimateError(
+            f"The head {named!r} is not a convolution with {scores.shape[1]} outputs that reach the model's "
+            f"own. Layers of that width: {', '.join(fitting[-10:]) or 'none'}."
+        )
+    return None, _squash(scores, None)
+
+
+def _squash(scores: Tensor, raw: Tensor | None) -> Squash:
+    if scores.min() < 0 or scores.max() > 1:
+        return None
+    if scores.shape[1] > 1 and bool((scores.sum(1) - 1).abs().max() < 0.01):
+        return "softmax"
+    # Logits may lie between 0 and 1 by chance. Resizing keeps a mean, so the head's own tells.
+    if raw is not None and (scores.mean() - raw.mean()).abs() < (scores.mean() - raw.sigmoid().mean()).abs():
+        return None
+    return "sigmoid"

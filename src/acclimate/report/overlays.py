@@ -1,0 +1,77 @@
+"""A segmenter's masks laid over their frames, side by side."""
+
+import base64
+import io
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from acclimate.api.overlap import IGNORED, true_classes
+from acclimate.api.rows import Row
+from acclimate.api.summary import Summary
+from acclimate.errors import AcclimateError
+from acclimate.images.crops import Pictures
+from acclimate.images.inputs import Item
+from acclimate.images.masks import Mask, palette
+from acclimate.images.video import FrameFinder
+
+if TYPE_CHECKING:
+    from acclimate.api.model import Model
+
+_SIDE = 400
+_OPACITY = 0.55
+
+
+class Strip(NamedTuple):
+    """One frame's panels, each a title and a data URI."""
+
+    caption: str
+    panels: list[tuple[str, str]]
+
+
+def colour(index: int) -> str:
+    """A class's colour in masks and overlays, for CSS."""
+    return "#" + palette()[index % len(palette())].tobytes().hex()
+
+
+def strips(summary: Summary, model: "Model") -> list[Strip]:
+    """The summary's samples. Their pictures are read again, so that a run has to keep none."""
+    found, find = [], FrameFinder()
+    for row in summary.samples:
+        try:
+            source = Path(row.path) if row.frame is None else find(Path(row.path), row.frame)
+            picture = Pictures()(Item(row.path, source, box=row.box))
+        except AcclimateError:  # It has moved since, or never was a file.
+            continue
+        masks = _masks(row, picture, summary, model)
+        picture.thumbnail((_SIDE, _SIDE))
+        panels = [(title, _uri(_overlay(picture, mask))) for title, mask in masks.items() if mask is not None]
+        caption = row.path + ("" if row.frame is None else f", frame {row.frame:,}")
+        found.append(
+            Strip(caption + (f", box {row.box}" if row.box else ""), [("input", _uri(picture)), *panels])
+        )
+    return found
+
+
+def _masks(row: Row, picture: Image.Image, summary: Summary, model: "Model") -> dict[str, Mask | None]:
+    masks = {"frozen": row.mask}
+    if summary.adapter is not None:
+        frozen = model.predict(picture)[0].mask if row.frozen_mask is None else row.frozen_mask
+        masks = {"frozen": frozen, "adapted": row.mask}
+    if row.true_mask is not None:
+        masks["true"] = true_classes(row.true_mask, len(model.classes), summary.ignore)
+    return masks
+
+
+def _overlay(picture: Image.Image, mask: Mask) -> Image.Image:
+    small = np.asarray(Image.fromarray(mask.astype(np.int32)).resize(picture.size, Image.Resampling.NEAREST))
+    tint = np.where((small == IGNORED)[..., None], np.asarray(picture), palette()[small % len(palette())])
+    return Image.blend(picture, Image.fromarray(tint), _OPACITY)
+
+
+def _uri(picture: Image.Image) -> str:
+    file = io.BytesIO()
+    picture.save(file, "JPEG", quality=85)
+    return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
