@@ -34,5 +34,5 @@ def draw(
         # Dark shades first, so that a few classes get different hues.
         axes.scatter(*points.T, 7, colormaps["tab20"]((2 * labels % 20 + labels // 10).numpy()), linewidths=0)
         axes.set(title=method, xticks=[], yticks=[], xlabel=f"t-SNE of {int(labels.max()) + 1} classes")
-        axes.spines[:].set_visible(False)
+        axes.spines[:].set(visible=True, color="lightgrey")
     figure.savefig(file, format="png", dpi=130, metadata={"Software": None})

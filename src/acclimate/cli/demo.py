@@ -19,12 +19,12 @@ def demo(
     device: options.Device = "auto",
     seed: options.Seed = 0,
 ) -> None:
-    """Train a small network on digits, let the images drift, and adapt. Needs no network."""
+    """Train a small network on digits, adapt it to drift, and teach it new digits. Needs no network."""
     require("sklearn", extra="demo", purpose="The demo")
     from acclimate.demo import run
     from acclimate.report.facts import run_facts
 
-    summary, by_condition = run(out, seed=seed, device=device, say=say)
+    summary, by_condition, found, scores = run(out, seed=seed, device=device, say=say)
     if as_json:
         show_json(summary.to_dict())
         return
@@ -33,7 +33,13 @@ def demo(
         print(f"{name:<18}{tally.frozen_accuracy:>8.1%}{tally.accuracy:>9.1%}")
     print()
     show_facts([*run_facts(summary), ("Report", out / "report.html")])
-    names = ("model", "stream.csv", "state", "rows.csv", "images/clear-again/0000.png")
+    print(f"\n{'Learning':<18}{'Unknown':>16}{'Correct':>20}")
+    for name, (before, after) in scores.items():
+        changes = (f"{old:.1%} -> {new:.1%}" for old, new in zip(before, after, strict=True))
+        print("{:<18}{:>16}{:>20}".format(name, *changes))
+    print()
+    show_facts([("Unknown", f"{found.unknown} of {found.images} images, grouped in {found.sheet}")])
+    names = ("model", "stream.csv", "state", "rows.csv", "images/later/nine")
     model, stream, state, rows, image = (shlex.quote(plain(out / name)) for name in names)
     print("\nNow try:")
     print(f"  acclimate adapt {model} {stream} --state {state} --out {rows}")

@@ -128,9 +128,7 @@ def unknowns(
         facts += [(each.name, f"{each.images:,} images, nearest to {each.nearest}") for each in found.groups]
         show_facts([*facts, *([("Sheet", found.sheet)] if found.sheet else [])])
         if found.groups:
-            say(
-                "Rename the folders after their classes, remove strays, and pass them to `learn`."
-            )
+            say("Rename the folders after their classes, remove strays, and pass them to `learn`.")
     raise typer.Exit(SOME_FAILED if found.failures else 0)
 
 

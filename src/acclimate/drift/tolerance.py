@@ -1,15 +1,15 @@
 """Keep drift from making every image unknown, without excusing a long run of an unknown thing.
 
 Both raise a stream's unknown scores. They are taken for drift only where the images look different from
-the ones that were learnt, by their `signature`, and still fall into many classes. The scores are then
-lowered until about a fifth are over the threshold. A stream that narrows to a few classes earns no new
+the ones that were learnt, by their `signature`, and the model still tells them apart. The scores are then
+lowered until about a fifth are over the threshold. A stream that narrows to one thing earns no new
 relief, and keeps what it has for as long as its images look as they did.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from acclimate.drift.auto.signature import SIZE
@@ -19,7 +19,9 @@ _FEWEST = 12
 _DEVIATIONS = 0.84  # above the mean of a normal distribution lies a fifth of it
 _SAME, _OTHER = 0.8, 1.3  # distances between looks, in deviations among the learnt images
 _LEAST_SPREAD = 0.3  # Learnt images that are all alike must not make every change look vast.
-_FEW, _MANY = 4.0, 8.0  # effective numbers of classes
+# The information that an image gives about its class, as a share of the most that there could be.
+_ONE_THING, _VARIED = 0.35, 0.45
+_STRANGE, _STRANGEST = 0.05, 3.0  # Each deviation of the look, up to so many, counts for this much of it.
 
 
 def look_sums(looks: Tensor) -> Tensor:
@@ -28,9 +30,9 @@ def look_sums(looks: Tensor) -> Tensor:
 
 
 class _State(NamedTuple):
-    sums: Tensor  # of 1, the score and its square
+    sums: Tensor  # of 1, the score, its square and the entropy of the prediction
     look: Tensor  # the sum of the signatures
-    votes: Tensor  # for each class
+    votes: Tensor  # the sum of the predictions
     earned: Tensor  # the relief
     earned_at: Tensor  # the mean signature that it was earned at
 
@@ -42,8 +44,8 @@ class Tolerance:
         mean, square = (learnt[1:] / learnt[0]).float()
         self._usual, self._spread = mean, (square - mean**2).clamp_min(_LEAST_SPREAD**2).sqrt()
         self._threshold = threshold
-        self._few, self._many = min(_FEW, 0.3 + 0.5 * classes), min(_MANY, 0.2 + 0.75 * classes)
-        self._state = _State(*(torch.zeros(size) for size in (3, SIZE, classes, (), SIZE)))
+        self._most = math.log(min(max(classes, 2), _LIFE))
+        self._state = _State(*(torch.zeros(size) for size in (4, SIZE, max(classes, 2), (), SIZE)))
 
     @property
     def relief(self) -> float:
@@ -54,11 +56,13 @@ class Tolerance:
             state.earned * self._unlike(look, self._usual) * (1 - self._unlike(look, state.earned_at))
         )
 
-    def learn(self, scores: Tensor, labels: Tensor, looks: Tensor) -> Tensor:
-        """Take in N images' scores, predicted classes and signatures. Returns the lowered scores."""
+    def learn(self, scores: Tensor, logits: Tensor, looks: Tensor) -> Tensor:
+        """Take in N images' scores, logits and signatures. Returns the lowered scores."""
         lowered = []
-        for part in zip(*(each.cpu().split(_LIFE) for each in (scores, labels, looks)), strict=True):
-            sound = part[0].isfinite() & part[2].isfinite().all(1)
+        for part in zip(
+            *(each.cpu().split(_LIFE) for each in (scores, logits.softmax(1), looks)), strict=True
+        ):
+            sound = (part[0] + part[1].sum(1) + part[2].sum(1)).isfinite()
             self._add(*(each[sound] for each in part))
             lowered.append(part[0] - self.relief)
         return torch.cat(lowered)
@@ -71,22 +75,31 @@ class Tolerance:
         """Go on from what `tensors` gave."""
         self._state = _State(**tensors)
 
-    def _add(self, scores: Tensor, labels: Tensor, looks: Tensor) -> None:
+    def _add(self, scores: Tensor, chances: Tensor, looks: Tensor) -> None:
         old, keep = self._state, (1 - 1 / _LIFE) ** (len(scores) * (1 + len(scores) / _LIFE))
-        sums = keep * old.sums + torch.stack([scores**0, scores, scores**2]).sum(1)
+        sums = keep * old.sums + torch.stack([scores**0, scores, scores**2, _entropy(chances)]).sum(1)
         look = keep * old.look + looks.sum(0)
-        votes = keep * old.votes + F.one_hot(labels, len(old.votes)).sum(0)
+        votes = keep * old.votes + chances.sum(0)
         self._state = old._replace(sums=sums, look=look, votes=votes)
         if sums[0] < _FEWEST:
             return
-        mean, square = sums[1:] / sums[0]
+        mean, square, doubt = sums[1:] / sums[0]
         wanted = (mean + _DEVIATIONS * (square - mean**2).clamp_min(0).sqrt() - self._threshold).clamp_min(0)
-        varied = _ramp(votes.sum() ** 2 / votes.square().sum(), self._few, self._many)
+        information = (_entropy(votes / sums[0]) - doubt) / self._most
+        distance = self._distance(look / sums[0], self._usual)
+        varied = _ramp(information + _STRANGE * distance.clamp_max(_STRANGEST), _ONE_THING, _VARIED)
         if varied * wanted >= min(self.relief, float(wanted)):
             self._state = self._state._replace(earned=varied * wanted, earned_at=look / sums[0])
 
     def _unlike(self, look: Tensor, other: Tensor) -> Tensor:
-        return _ramp(((look - other) / self._spread).norm(), _SAME, _OTHER)
+        return _ramp(self._distance(look, other), _SAME, _OTHER)
+
+    def _distance(self, look: Tensor, other: Tensor) -> Tensor:
+        return ((look - other) / self._spread).norm()
+
+
+def _entropy(chances: Tensor) -> Tensor:
+    return torch.special.entr(chances).sum(-1)
 
 
 def _ramp(value: Tensor, low: float, high: float) -> Tensor:

@@ -13,8 +13,8 @@ MOST_GROUPS = 60
 
 _SAMPLE = 1200  # vectors that the tree is built on
 _SMALLEST = 3
-_APART = 0.1  # the mean silhouette below which all is one group
-_FINER = 0.9  # of the best silhouette. Folders are easier to join than to sort.
+_APART = 0.14  # the mean silhouette below which all is one group
+_FINER = 0.8  # of the best silhouette. Folders are easier to join than to sort.
 
 
 def group(features: Tensor, wanted: int | None = None) -> tuple[Tensor, Tensor]:
@@ -48,15 +48,13 @@ def _cuts(points: Tensor, most: int) -> Iterator[Tensor]:
 
 
 def _best_count(points: Tensor, cuts: dict[int, Tensor]) -> int:
-    distances = (1 - points @ points.T).clamp_min(0)
-    scores = {
-        count: silhouette(distances, cut) for count, cut in cuts.items() if 1 < count <= len(points) / 2
-    }
+    distances, most = (1 - points @ points.T).clamp_min(0), min(len(points) / 2, 1.4 * len(points) ** 0.5)
+    scores = {count: silhouette(distances, cut) for count, cut in cuts.items() if 1 < count <= most}
     best = max(scores.values(), default=0)
     if best < _APART:
         return 1
     peak = max(scores, key=scores.__getitem__)
-    return max(count for count, score in scores.items() if score >= _FINER * best and count <= 1.5 * peak)
+    return max(count for count, score in scores.items() if score >= _FINER * best and count <= 2 * peak)
 
 
 def silhouette(distances: Tensor, labels: Tensor) -> float:

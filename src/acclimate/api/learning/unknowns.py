@@ -17,7 +17,8 @@ from acclimate.api.model import Model
 from acclimate.api.rows import Row
 from acclimate.errors import AcclimateError
 from acclimate.images.crops import Pictures
-from acclimate.images.inputs import IMAGE_SUFFIXES, Inputs, Item
+from acclimate.images.inputs import Inputs, Item
+from acclimate.images.paths import IMAGE_SUFFIXES
 from acclimate.images.sheet import contact_sheet
 from acclimate.incremental.groups import group
 from acclimate.incremental.method import features

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from acclimate.errors import AcclimateError
 from acclimate.incremental import vit as blocks
 
-_MOST_INNER = 3072  # numbers, since the scatter grows with their square
+MOST_INNER = 3072  # numbers, since the scatter grows with their square
 
 
 class VitEncoder(nn.Module):
@@ -19,7 +19,7 @@ class VitEncoder(nn.Module):
         super().__init__()
         self.vit = vit
         candidates = range(len(vit.blocks) // 2, len(vit.blocks) - 1)
-        count = min(len(candidates), _MOST_INNER // (2 * vit.embed_dim))
+        count = min(len(candidates), MOST_INNER // (2 * vit.embed_dim))
         self.taps = [candidates[(turn + 1) * len(candidates) // count - 1] for turn in range(count)]
         self.inner = 2 * vit.embed_dim * count
 

@@ -4,15 +4,15 @@ The closed-form classifier says how likely an image is to be one of the classifi
 classifier shares that chance out among them.
 """
 
-import copy
 from collections.abc import Callable, Mapping
+from functools import partial
 from threading import RLock
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from acclimate.incremental.auto import Auto
+from acclimate.incremental.auto import Auto, taps
 from acclimate.incremental.auto.readout import Readout
 from acclimate.incremental.method import State, Task, answer, fixed, part
 from acclimate.models import weights
@@ -38,7 +38,11 @@ class Extension(Auto):
         return _Extended(self._own, joint, len(state["readout.directions"]))
 
     def _encode(self, state: State, task: Task) -> tuple[Tensor, int]:
-        return task.map("Learning", lambda rows: self._own.split(task.read(rows)).features), 0
+        own, names = self._own, taps.choose(self._own)
+        encoded = task.map(
+            "Learning", lambda rows: taps.read(own.module, names, partial(own.split, task.read(rows)))[1]
+        )
+        return encoded, encoded.shape[1] - own.head_weight.shape[1]
 
 
 class _Joint(nn.Module):
@@ -46,8 +50,8 @@ class _Joint(nn.Module):
         super().__init__()
         self.readout, self.columns = readout, fixed(columns)
 
-    def forward(self, features: Tensor, own: Tensor) -> Tensor:
-        logits, cosines = self.readout.judge(features)
+    def forward(self, encoded: Tensor, own: Tensor) -> Tensor:
+        logits, cosines = self.readout.judge(encoded)
         if count := len(self.columns):
             shared = own[:, self.columns].log_softmax(1) + logits[:, :count].logsumexp(1, keepdim=True)
             logits = torch.cat([shared, logits[:, count:]], 1)
@@ -59,13 +63,13 @@ class _Extended(Network):
 
     def __init__(self, own: Network, joint: _Joint, classes: int) -> None:
         vars(self).update(vars(own.fork()))
-        self.joint, self._classes = joint, classes
+        self.joint, self._classes, self._taps = joint, classes, taps.choose(own)
         self._plain = classes == len(joint.columns) == own.num_classes
         self.fingerprint = f"{own.fingerprint}+{weights.fingerprint(joint)}"
         self._hooking = RLock()
 
     def fork(self) -> Network:
-        twin: Any = copy.copy(super().fork())
+        twin: Any = super().fork()
         twin._hooking = RLock()
         return twin
 
@@ -86,8 +90,8 @@ class _Extended(Network):
 
     def split(self, batch: Tensor, edit: Callable[[Tensor], Tensor] | None = None) -> Output:
         with self._hooking:  # Another thread's images would pass through the same hooks.
-            output = super().split(batch, edit)
-        return output._replace(logits=self.joint(output.features, output.logits))
+            output, encoded = taps.read(self.module, self._taps, partial(super().split, batch, edit))
+        return output._replace(logits=self.joint(encoded, output.logits))
 
     def present(self, logits: Tensor) -> Tensor:
         return super().present(logits) if self._plain else logits

@@ -11,15 +11,18 @@ from torch import Tensor
 
 from acclimate.incremental.auto.moments import Moments
 
-_PRIOR_IMAGES, _LEAST_SHRINKAGE = 300.0, 0.01
+_PRIOR_IMAGES, _IMAGES_A_DIRECTION, _LEAST_SHRINKAGE = 300.0, 6.0, 0.01
 _ORIGIN = 0.5  # The origin counts as this many classes, so that a lone class has a direction.
 _DEBIAS = 0.5
 _TINY = 1e-12
 
 
 def shrinkage(moments: Moments) -> float:
-    """λ."""
-    return _LEAST_SHRINKAGE + _PRIOR_IMAGES / (float(moments.freedom) + 1)
+    """λ. Features that vary in few directions, as a small or fine-tuned network's do, need fewer images."""
+    images, trace = float(moments.freedom) + 1, float(moments.scatter.trace())
+    directions = trace**2 / max(float(moments.scatter.square().sum()) - trace**2 / images, _TINY)
+    prior = min(_PRIOR_IMAGES, _IMAGES_A_DIRECTION * directions + _PRIOR_IMAGES / images)
+    return _LEAST_SHRINKAGE + prior / images
 
 
 class Alone(NamedTuple):

@@ -52,7 +52,10 @@ class God(Method[GodSettings]):
         self._depth = int(self.settings.shared * len(self._vit.blocks))
 
     def learn(self, state: State, task: Task) -> tuple[State, HeldOut]:
-        classes, held = task.labels.unique(), task.hold_out()
+        classes = task.labels.unique()
+        # A lone class has no rival, and so no loss and no gradient to hold images out from.
+        lone = len(classes) == 1 and len(task.labels) > 1
+        held = torch.ones_like(task.labels, dtype=torch.bool) if lone else task.hold_out()
         frame = geometry.anchors(len(classes), self._vit.num_features, task.generator).to(self.device)
         views, cache = Views(task, self.settings.view_count), Cache(self.settings.cache_mb)
         head = None
@@ -123,7 +126,6 @@ class God(Method[GodSettings]):
             expanded = geometry.expand(deep_features(vit, tokens, lora, settings.scale), random)
             return geometry.cosines(expanded, *head, frame)
 
-        # A lone class has no rival, and so no loss.
         rows = (~held).nonzero()[:, 0]
         for _ in (
             training.epochs(cosines, lora, head, task, rows, settings, first=first) if len(frame) > 1 else ()

@@ -1,0 +1,61 @@
+"""The product in a minute, offline: train on scikit-learn's digits, adapt to drift, and learn new ones."""
+
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from acclimate.api.creation import init
+from acclimate.api.learning.unknowns import Found
+from acclimate.api.summary import Summary, Tally
+from acclimate.demo import drifting, newcomers
+from acclimate.demo.digits import KNOWN, Digits, train
+from acclimate.errors import AcclimateError
+from acclimate.models.network import resolve_device
+
+_MARK = ".acclimate-demo"
+_TRAINING, _CALIBRATION, _ARRIVING = 900, 1100, 1450  # where each part of the shuffled digits ends
+
+
+class Results(NamedTuple):
+    summary: Summary
+    by_condition: dict[str, Tally]
+    found: Found
+    scores: dict[str, list[newcomers.Score]]
+
+
+def run(out: Path, *, seed: int, device: str, say: Callable[[str], None]) -> Results:
+    """Write a model, its images, a report and the groups of unknown images in `out`."""
+    place = resolve_device(device)
+    _claim(out)
+    digits = Digits.shuffled(torch.Generator().manual_seed(seed))
+
+    def known(start: int, stop: int | None) -> Digits:
+        some = digits.at(slice(start, stop))
+        return some.at(some.labels < KNOWN)
+
+    say(f"Training a small network on clear digits from 0 to {KNOWN - 1}.")
+    known(_TRAINING, _CALIBRATION).save(labelled := out / "images" / "calibration")
+    with tempfile.TemporaryDirectory() as scratch:
+        train(known(0, _TRAINING), source := Path(scratch, "digits"), seed)
+        model = init(source, out / "model", calibrate=labelled, force=True, device=place, seed=seed)
+
+    say(f"Streaming other digits through: {', '.join(drifting.CONDITIONS)}. The adapter sees no labels.")
+    summary, by_condition = drifting.adapt(model, known(_CALIBRATION, None), out, seed)
+    say("Eights and nines appear. Grouping the unknown images, naming the groups, and learning them.")
+    arriving, later = digits.at(slice(_CALIBRATION, _ARRIVING)), digits.at(slice(_ARRIVING, None))
+    return Results(summary, by_condition, *newcomers.learn(model, arriving, later, out))
+
+
+def _claim(out: Path) -> None:
+    if out.exists() and not (out / _MARK).exists() and (not out.is_dir() or any(out.iterdir())):
+        raise AcclimateError(
+            f"'{out}' exists, and the demo didn't make it. Give --out a new or empty folder."
+        )
+    out.mkdir(parents=True, exist_ok=True)
+    (out / _MARK).touch()
+    for name in ("images", "unknowns", "named"):  # An earlier run's, which would mix with this one's.
+        shutil.rmtree(out / name, ignore_errors=True)

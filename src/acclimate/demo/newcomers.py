@@ -1,0 +1,49 @@
+"""The demo's second half: two new digits appear, are flagged and grouped, get names, and are learnt."""
+
+import shutil
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+from acclimate.api.learning.learner import Learner
+from acclimate.api.learning.unknowns import Found, gather
+from acclimate.api.model import Model
+from acclimate.demo.digits import KNOWN, NAMES, Digits
+
+
+class Score(NamedTuple):
+    """The shares of some images that were called unknown, and that got the right label."""
+
+    unknown: float
+    correct: float
+
+
+def learn(model: Model, arriving: Digits, later: Digits, out: Path) -> tuple[Found, dict[str, list[Score]]]:
+    """Write unknowns/ and named/, and add to model/. Scores the digits of `later`, before and after."""
+    files = arriving.save(out / "images" / "arriving")
+    later.save(out / "images" / "later")
+    found = gather(model, out / "images" / "arriving", out / "unknowns")
+    # This stands in for the user, who looks at each group, names it and removes the strays.
+    truth = {file.name: file.parent.name for file in files}
+    for group in found.groups:
+        members = {
+            file: truth[file.name.partition("-")[2]] for file in (out / "unknowns" / group.name).iterdir()
+        }
+        name = Counter(members.values()).most_common(1)[0][0]
+        (out / "named" / name).mkdir(parents=True, exist_ok=True)
+        for file in (file for file, label in members.items() if label == name):
+            shutil.copy(file, out / "named" / name)
+    learner = Learner(out / "model", device=model.network.device)
+    learner.learn(out / "named")
+    learner.save(out / "model")
+    kinds = {"old digits": NAMES[:KNOWN], "new digits": NAMES[KNOWN:]}
+    folders = {kind: [out / "images" / "later" / name for name in names] for kind, names in kinds.items()}
+    return found, {
+        kind: [_score(each, named) for each in (model, learner.model)] for kind, named in folders.items()
+    }
+
+
+def _score(model: Model, folders: list[Path]) -> Score:
+    rows = model.predict(folders)
+    correct = sum(row.label == Path(row.path).parent.name for row in rows)
+    return Score(sum(row.unknown for row in rows) / len(rows), correct / len(rows))

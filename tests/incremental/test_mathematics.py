@@ -1,0 +1,191 @@
+"""Each fast formula against a plain, slow one."""
+
+import copy
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from things import tiny_vit
+
+from acclimate.bench.incremental import forgetting, ordered_classes, separation, task_sizes
+from acclimate.incremental import vit as blocks
+from acclimate.incremental.auto.moments import Moments
+from acclimate.incremental.auto.whitened import Whitened, shrinkage
+from acclimate.incremental.cache import Cache
+from acclimate.incremental.god import geometry
+from acclimate.incremental.groups import group, silhouette
+from acclimate.incremental.threshold import threshold
+
+quick = settings(max_examples=25, derandomize=True, deadline=None)
+
+
+def draws(seed=0):
+    return torch.Generator().manual_seed(seed)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{}, {"qk_norm": True}, {"global_pool": "avg"}, {"qkv_bias": False, "reg_tokens": 2, "init_values": 0.5}],
+)
+def test_blocks_with_lora_equal_timm_with_changed_weights(changes):
+    vit, images = tiny_vit(**changes), torch.randn(3, 3, 32, 32, generator=draws())
+    lora = blocks.Lora.new(vit, 4, draws())
+    lora = lora._replace(up=0.1 * torch.randn(lora.up.shape, generator=draws())).trainable("cpu")
+    ours = blocks.pool(vit, blocks.run(vit, blocks.embed(vit, images), range(4), lora, 0.5))
+
+    weights = {
+        f"blocks.{index}.attn.qkv.weight": block.attn.qkv.weight
+        + 0.5 * torch.cat([lora.up[index, each] @ lora.down[index, each] for each in range(3)])
+        for index, block in enumerate(vit.blocks)
+    }
+    plain = torch.func.functional_call(vit, weights, images)
+    torch.testing.assert_close(ours, plain, atol=2e-5, rtol=1e-4)
+    probe = torch.randn(ours.shape, generator=draws())
+    gradients = [torch.autograd.grad((each * probe).sum(), lora) for each in (ours, plain)]
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
+
+    before = copy.deepcopy(vit.state_dict())
+    torch.testing.assert_close(blocks.merged(vit, lora.stored(), 0.5, torch.device("cpu"))(images), plain)
+    torch.testing.assert_close(vit.state_dict(), before)
+
+
+@quick
+@given(st.lists(st.integers(0, 3), min_size=1, max_size=30), st.lists(st.integers(1, 29), max_size=4))
+def test_moments_do_not_depend_on_the_tasks(labels, cuts):
+    labels = torch.tensor(labels)
+    features = torch.randn(len(labels), 5, generator=draws()) + 3 * labels[:, None]
+    moments = Moments.empty(5)
+    for rows in torch.arange(len(labels)).tensor_split(sorted(cuts)):
+        moments = moments.plus(features[rows], labels[rows], 4)
+    present = labels.unique().tolist()
+    residuals = torch.cat([features[labels == each] - features[labels == each].mean(0) for each in present])
+    torch.testing.assert_close(moments.scatter, residuals.T @ residuals, atol=1e-3, rtol=1e-4)
+    torch.testing.assert_close(
+        moments.means[present], torch.stack([features[labels == each].mean(0) for each in present])
+    )
+    assert moments.freedom == len(labels) - len(present)
+
+
+def test_leaving_one_out_equals_fitting_without_it():
+    labels = torch.tensor([0] * 150 + [1] * 2 + [2] * 200)
+    features = torch.randn(len(labels), 30, generator=draws()) @ torch.randn(30, 30, generator=draws(1))
+    features += 9 * torch.randn(3, 30, generator=draws(2))[labels]
+    moments = Moments.empty(30).plus(features, labels, 3)
+    fit = Whitened(moments)
+    along, length = fit.without_each(features, labels)
+    for row in (0, 150, 151, 300):
+        others = torch.arange(len(labels)) != row
+        rest = Moments.empty(30).plus(features[others], labels[others], 3)
+        metric = (
+            rest.scatter / moments.scatter.diagonal().mean() + shrinkage(moments) * torch.eye(30)
+        ).inverse()
+        centre = rest.means.sum(0) / 3.5
+        image, means = features[row] - centre, rest.means - centre
+        lengths = fit._lengths((means @ metric * means).sum(1), rest.counts)
+        torch.testing.assert_close(along[row], means @ metric @ image / lengths, atol=1e-3, rtol=1e-3)
+        torch.testing.assert_close(length[row, 0], (image @ metric @ image).sqrt(), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("count", [5, 20, 60, 400])
+def test_about_95_percent_of_fresh_scores_pass(count):
+    generator = draws()
+    samples = torch.randn(300, count, generator=generator)
+    bars = torch.tensor([threshold({"record.values": each, "record.labels": each}) for each in samples])
+    assert 0.935 < torch.special.ndtr(bars).mean() < 0.965
+    assert threshold({}) is None
+
+
+@quick
+@given(st.integers(1, 20))
+def test_anchors_are_an_equiangular_frame(classes):
+    frame = geometry.anchors(classes, 16, draws())
+    torch.testing.assert_close(frame.norm(dim=1), torch.ones(classes))
+    if 1 < classes <= 16:
+        wanted = (classes * torch.eye(classes) - 1) / (classes - 1)
+        torch.testing.assert_close(frame @ frame.T, wanted)
+
+
+def test_the_losses_are_the_papers():
+    cosines, labels = torch.tensor([[0.8, -0.1, 0.3], [0.2, -0.97, 0.5], [0.0, 0.1, 1.0]]), [0, 1, 2]
+    etf = arc = 0
+    for row, label in zip(cosines.tolist(), labels, strict=True):
+        etf -= math.log(math.exp(row[label] / 0.1) / sum(math.exp(each / 0.1) for each in row)) / 3
+        angle = math.acos(row[label])
+        own = math.cos(angle + 0.4) if angle < math.pi - 0.4 else row[label] - 0.4 * math.sin(0.4)
+        rivals = sum(math.exp(30 * each) for other, each in enumerate(row) if other != label)
+        arc -= math.log(math.exp(30 * own) / (math.exp(30 * own) + rivals)) / 3
+    labels = torch.tensor(labels)
+    assert float(geometry.etf_loss(cosines, labels, 0.1)) == pytest.approx(etf, rel=1e-4)
+    loss = geometry.arcface_loss(cosines.requires_grad_(), labels, 0.4, 30)
+    assert loss.item() == pytest.approx(arc, rel=1e-4)
+    assert torch.autograd.grad(loss, cosines)[0].isfinite().all()
+
+
+@pytest.mark.parametrize("count", [12, 60])
+def test_settling_is_ridge_regression_and_knows_its_left_out_answers(count):
+    frame, expanded = geometry.anchors(3, 8, draws()), torch.randn(count, 20, generator=draws()).relu()
+    weight, wanted = torch.randn(8, 20, generator=draws(1)), frame[torch.arange(count) % 3]
+    solved, alone = geometry.settle(expanded, wanted, weight, frame)
+    span = torch.linalg.qr(frame[:2].T).Q
+    start = weight - span @ span.T @ weight
+    targets = wanted * 0.25 * (expanded @ start.T).norm(dim=1).mean()
+    ridge = 0.1 * expanded.square().sum(1).mean() * torch.eye(20)
+
+    def fit(rows):
+        inputs = expanded[rows]
+        return (
+            start
+            + torch.linalg.solve(inputs.T @ inputs + ridge, inputs.T @ (targets[rows] - inputs @ start.T)).T
+        )
+
+    torch.testing.assert_close(solved, fit(slice(None)), atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(alone[0], fit(slice(1, None)) @ expanded[0], atol=1e-3, rtol=1e-3)
+
+
+def test_a_full_cache_gives_the_same_and_holds_no_more():
+    values, asked = torch.randn(6, 200_000, generator=draws()), []
+
+    def compute(rows):
+        asked.extend(rows.tolist())
+        return values[rows]
+
+    cache, rows = Cache(1), torch.arange(6)
+    assert torch.equal(cache(compute, rows), cache(compute, rows))
+    assert asked == [0, 1, 2, 3, 4, 5, 2, 3, 4, 5]
+
+
+def test_groups_are_found_without_their_number():
+    truth = torch.tensor([0] * 30 + [1] * 12 + [2] * 7 + [3])
+    points = 2 * torch.randn(4, 40, generator=draws())[truth] + torch.randn(
+        len(truth), 40, generator=draws(1)
+    )
+    assert group(points[:-1])[0].tolist() == [1] * 30 + [2] * 12 + [3] * 7
+    assert group(points, 4)[0].tolist() == (truth + 1).tolist()
+    assert group(points[:30])[0].tolist() == [1] * 30
+    assert group(points[:1])[0].tolist() == [1]
+
+
+def test_the_silhouette_is_scikit_learns():
+    from sklearn.metrics import silhouette_score
+
+    points, labels = F.normalize(torch.randn(20, 4, generator=draws())), torch.tensor([0, 1, 2] * 6 + [0, 3])
+    distances = (1 - points @ points.T).fill_diagonal_(0)
+    assert silhouette(distances, labels) == pytest.approx(
+        silhouette_score(points, labels, metric="cosine"), abs=1e-5
+    )
+
+
+def test_the_protocol_and_its_figures(tmp_path):
+    for half in ("train", "test"):
+        for number in range(100):
+            (tmp_path / half / f"{number:03d}").mkdir(parents=True)
+    assert ordered_classes(tmp_path)[:6] == ["068", "056", "078", "008", "023", "084"]
+    assert (task_sizes([3], 11), task_sizes([3, 1, 3], 7)) == ([3, 4, 4], [3, 1, 3])
+    assert forgetting([[90], [95, 80], [70, 75, 99]]) == 15
+
+    known, unknown = torch.arange(20.0), torch.tensor([3.0, 18.0, 18.5, 30.0])
+    pairs = sum((k < u) + (k == u) / 2 for k in known.tolist() for u in unknown.tolist())
+    assert separation(known, unknown) == {"auroc": pytest.approx(100 * pairs / 80), "fpr95": 50}
