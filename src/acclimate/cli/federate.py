@@ -1,5 +1,169 @@
-"""`acclimate federate`."""
+"""`acclimate federate`: rounds by files, and in one process."""
+
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
+from acclimate.api.sites import record as defaults
+from acclimate.cli import federate_network, options
+from acclimate.cli import federate_options as shared
+from acclimate.cli.console import progress_bar
+from acclimate.cli.federate_options import finish, image_facts
+from acclimate.cli.folders import show_folder
+from acclimate.errors import AcclimateError
+
 app = typer.Typer(no_args_is_help=True, help="Improve one CLIP model across sites, without sharing images.")
+
+
+@app.command()
+def init(
+    site: Annotated[Path, typer.Argument(metavar="SITE", help="A new folder.")],
+    classes: Annotated[Path, typer.Option(metavar="FILE", help="Every site's classes, one name a line.")],
+    backbone: shared.Backbone = defaults.BACKBONE,
+    tokens: shared.Tokens = defaults.TOKENS,
+    store_weights: Annotated[
+        bool, typer.Option("--store-weights", help="Keep the weights in the folder, for use with no network.")
+    ] = False,
+    as_json: options.AsJson = False,
+    device: options.Device = "auto",
+    seed: options.Seed = 0,
+) -> None:
+    """Make a site. It classifies by the class names alone until it is trained."""
+    from acclimate.api.sites.site import Site
+
+    Site.create(site, classes, backbone=backbone, tokens=tokens, store_weights=store_weights, device=device)
+    show_folder(site, as_json=as_json)
+
+
+@app.command()
+def train(
+    site: shared.SiteFolder,
+    images: shared.Images,
+    out: Annotated[
+        Path, typer.Option(metavar="UPDATE", help="The file to send: a prompt and an image count.")
+    ],
+    steps: shared.Steps = defaults.STEPS,
+    lr: shared.Rate = defaults.LR,
+    cache: shared.Cache = True,
+    force: options.Force = False,
+    as_json: options.AsJson = False,
+    device: options.Device = "auto",
+    seed: options.Seed = 0,
+) -> None:
+    """Train the shared prompt on this site's images, for the next round."""
+    from acclimate.images.inputs import survey
+
+    defaults.Recipe.of(steps, lr)
+    total = survey(images)
+    from acclimate.api.sites.site import Site
+
+    opened = Site(site, device=device, cache=cache)
+    opened.check_output(out, images, force=force)
+    with progress_bar("Training", total + steps) as advance:
+        examples = opened.embed(images, advance)
+        update = opened.train(examples, out, steps=steps, lr=lr, force=force, progress=advance)
+    summary = {"site": str(site), "round": update.header.round, "out": str(out)} | examples.to_dict()
+    finish(summary, [("Round", update.header.round), *image_facts(summary), ("Update", out)], as_json=as_json)
+
+
+@app.command()
+def merge(
+    updates: Annotated[list[Path], typer.Argument(metavar="UPDATE...", help="One update from each site.")],
+    out: Annotated[Path, typer.Option(metavar="GLOBAL", help="The file for the global prompt.")],
+    force: options.Force = False,
+    as_json: options.AsJson = False,
+    device: options.Device = "auto",
+    seed: options.Seed = 0,
+) -> None:
+    """Average a round's updates, weighted by their image counts."""
+    from acclimate.api.sites import messages
+
+    merged = messages.merge(updates)
+    if out.exists() and any(out.samefile(update) for update in updates):
+        raise AcclimateError(f"--out '{out}' is one of the updates. Name another file.")
+    merged.save(out, force=force)
+    header = merged.header
+    summary = {"round": header.round, "sites": len(updates), "images": header.images, "out": str(out)}
+    sources = f"{len(updates):,}, from {header.images:,} images"
+    finish(summary, [("Round", header.round), ("Updates", sources), ("Global prompt", out)], as_json=as_json)
+
+
+@app.command()
+def apply(
+    site: shared.SiteFolder,
+    merged: Annotated[Path, typer.Argument(metavar="GLOBAL", help="What `merge` wrote.")],
+    personalize: Annotated[
+        Path | None, typer.Option(metavar="IMAGES", help="Then tune the local prompt on these.")
+    ] = None,
+    personal_steps: shared.PersonalSteps = defaults.PERSONAL_STEPS,
+    lr: shared.Rate = defaults.LR,
+    cache: shared.Cache = True,
+    as_json: options.AsJson = False,
+    device: options.Device = "auto",
+    seed: options.Seed = 0,
+) -> None:
+    """Take a round's global prompt into a site."""
+    from acclimate.images.inputs import survey
+
+    defaults.Recipe.of(personal_steps, lr)
+    total = 0 if personalize is None else survey(personalize)
+    from acclimate.api.sites.site import Site
+
+    opened = Site(site, device=device, cache=cache)
+    message = opened.check_global(merged)
+    with progress_bar("Personalizing", total + personal_steps) as advance:
+        examples = None if personalize is None else opened.embed(personalize, advance)
+        opened.apply(message, examples, steps=personal_steps, lr=lr, progress=advance)
+    used = examples.to_dict() if examples else {}
+    summary = {"site": str(site), "round": opened.round, "personalized": bool(used)} | used
+    finish(summary, [*opened.record.facts(), *(image_facts(used) if used else [])], as_json=as_json)
+
+
+@app.command()
+def simulate(
+    images: Annotated[list[Path], typer.Argument(metavar="IMAGES...", help="One labelled folder a site.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Gets a site named after each folder.")],
+    rounds: shared.Rounds = defaults.ROUNDS,
+    classes: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Default: every class that any site has.")
+    ] = None,
+    backbone: shared.Backbone = defaults.BACKBONE,
+    tokens: shared.Tokens = defaults.TOKENS,
+    steps: shared.Steps = defaults.STEPS,
+    personal_steps: shared.PersonalSteps = defaults.PERSONAL_STEPS,
+    lr: shared.Rate = defaults.LR,
+    cache: shared.Cache = True,
+    as_json: options.AsJson = False,
+    device: options.Device = "auto",
+    seed: options.Seed = 0,
+) -> None:
+    """Run every site's rounds in this process, and personalize each."""
+    from acclimate.images.inputs import survey
+
+    total = sum(survey(each) for each in images) + len(images) * (rounds * steps + personal_steps)
+    from acclimate.api.sites import simulation
+
+    with progress_bar("Training", total) as advance:
+        made = simulation.simulate(
+            images,
+            out,
+            rounds=rounds,
+            classes=classes,
+            backbone=backbone,
+            tokens=tokens,
+            steps=steps,
+            personal_steps=personal_steps,
+            lr=lr,
+            device=device,
+            cache=cache,
+            progress=advance,
+        )
+    sites: list[dict[str, Any]] = [{"site": str(path)} | each.to_dict() for path, each in made.items()]
+    facts = [line for each in sites for line in [("Site", each["site"]), *image_facts(each)]]
+    summary = {"rounds": rounds, "sites": sites, "failed": sum(each["failed"] for each in sites)}
+    finish(summary, [("Rounds", rounds), *facts], as_json=as_json)
+
+
+app.command()(federate_network.serve)
+app.command()(federate_network.join)

@@ -1,0 +1,122 @@
+"""What a site's prompt step, `auto` and `tpt` cost, in turns with the plain way on open_clip's own model.
+
+    python examples/site_costs.py CLASS_FOLDERS [step] [auto] [tpt] [--turns N]
+
+Times are CPU seconds of this process. The plain prompt step of 100 classes needs about 6 GB.
+"""
+
+import argparse
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import open_clip
+import torch
+import torch.nn.functional as F
+
+import acclimate
+from acclimate.api.sites.examples import classes_in
+from acclimate.api.sites.record import BACKBONE, TOKENS
+from acclimate.federated import training
+from acclimate.images.random_crops import random_crops
+
+
+class Costs:
+    """Each measure returns the plain way and ours, as functions of the turn's number."""
+
+    def __init__(self, folder: Path, site: Path) -> None:
+        acclimate.Site.create(site, classes_in([folder]), device="cpu")
+        self.model = acclimate.load(site, device="cpu")
+        self.clip = open_clip.create_model(BACKBONE).eval().requires_grad_(False)
+        self.images = next(self.model.batches(folder, 16)).tensor
+        self.text = self.model.text()
+
+    def plain_classes(self, prompt):
+        names = [name.replace("_", " ") for name in self.model.classes]
+        tokens = open_clip.tokenize([f"{'x ' * len(prompt)}{name}." for name in names])
+
+        def insert(_, __, words):
+            return torch.cat(
+                [words[:, :1], prompt.expand(len(names), -1, -1), words[:, 1 + len(prompt) :]], 1
+            )
+
+        with self.clip.token_embedding.register_forward_hook(insert):
+            return self.clip.encode_text(tokens, normalize=True) * self.clip.logit_scale.exp()
+
+    def step(self):
+        start = training.first_prompt(self.text, TOKENS)
+        features, labels = F.normalize(torch.randn(160, self.clip.embed_dim)), torch.arange(160) % 2
+
+        def plain(_):
+            prompt = start.clone().requires_grad_()
+            F.cross_entropy(features @ self.plain_classes(prompt).T, labels).backward()
+            torch.optim.SGD([prompt], lr=0.002).step()
+
+        def ours(_):
+            training.fit(self.text, start, features, labels, steps=1, lr=0.002, longest=10)
+
+        ours(0)
+        return plain, ours
+
+    def auto(self, size):
+        adapter, batch = self.model.adapter("auto", {}, 0), self.images[:size]
+
+        def plain(_):
+            self.clip.encode_image(batch)
+
+        def ours(_):
+            adapter(batch)
+
+        ours(0)
+        return plain, ours
+
+    def tpt(self):
+        adapter, generator = self.model.adapter("tpt", {}, 0), torch.Generator().manual_seed(0)
+
+        def plain(turn):
+            image = self.images[turn]
+            views = self.clip.encode_image(torch.cat([image[None], random_crops(image, 63, generator)]), True)
+            prompt = self.text.words(training.ZERO_SHOT).clone().requires_grad_()
+            chances = (views @ self.plain_classes(prompt).T).softmax(1)
+            surest = torch.special.entr(chances).sum(1).argsort()[:6]
+            torch.special.entr(chances[surest].mean(0)).sum().backward()
+            torch.optim.AdamW([prompt], lr=0.005).step()
+            return self.plain_classes(prompt.detach()) @ views[0]
+
+        return plain, lambda turn: adapter(self.images[turn, None])[0]
+
+
+def compare(name, ways, turns):
+    seconds = [], []
+    for turn in range(turns):
+        answers = []
+        for way, taken in zip(ways, seconds, strict=True):
+            start = time.process_time()
+            answers.append(way(turn))
+            taken.append(time.process_time() - start)
+        if answers[0] is not None:
+            same = bool(answers[0].argmax() == answers[1].argmax())
+            print(f"{name}: same label: {same}; logits within {(answers[0] - answers[1]).abs().max():.1g}")
+    plain, ours = map(statistics.median, seconds)
+    print(f"{name}: plain {plain:.2f} s, ours {ours:.2f} s: {plain / ours:.1f}× as fast, {ours / plain:.2f}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("measures", nargs="*", default=["step", "auto", "tpt"])
+    parser.add_argument("--turns", type=int, default=3)
+    given = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        costs = Costs(given.folder, Path(scratch, "site"))
+    if "step" in given.measures:
+        compare("prompt step", costs.step(), given.turns)
+    for size in (16, 1) if "auto" in given.measures else ():
+        compare(f"auto, batches of {size}", costs.auto(size), max(given.turns, 16 // size))
+    if "tpt" in given.measures:
+        compare("tpt", costs.tpt(), given.turns)
+
+
+if __name__ == "__main__":
+    main()

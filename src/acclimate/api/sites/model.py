@@ -1,0 +1,71 @@
+"""A site as a model: what `acclimate.load` returns for its folder."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from acclimate import drift, federated
+from acclimate.api.cards import ModelCard
+from acclimate.api.model import Model, trace
+from acclimate.api.rows import Row
+from acclimate.api.sites.backbone import Backbone
+from acclimate.api.sites.state import text_tower
+from acclimate.errors import AcclimateError
+from acclimate.federated.auto import Auto
+from acclimate.federated.cote import Cote
+from acclimate.federated.site import Fixed, Knowledge, SiteAdapter, SiteNetwork
+from acclimate.federated.tpt import Tpt
+from acclimate.images.batches import Batch
+from acclimate.models.adapter import Adapter
+from acclimate.models.clip_towers import TextTower
+from acclimate.models.network import Network
+from acclimate.store import Folder
+
+_METHODS: dict[str, type[SiteAdapter[Any]]] = {"auto": Auto, "cote": Cote, "tpt": Tpt, "none": Fixed}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class SiteModel(Model):
+    """It predicts with the global prompt, which favours no site's classes. Its streams use all three."""
+
+    text: Callable[[], TextTower] = field(kw_only=True)
+
+    def adapter(self, method: str, settings: Mapping[str, Any], seed: int) -> Adapter[Any]:
+        if method not in _METHODS:
+            problem = "does not serve a site" if method in drift.METHODS else "does not exist"
+            raise AcclimateError(
+                f"The method {method!r} {problem}. Choose from {', '.join(federated.METHODS)}."
+            )
+        normalization = self.preprocessing.mean, self.preprocessing.std
+        return _METHODS[method](self.network, self.text, seed=seed, normalization=normalization, **settings)
+
+    def answer(
+        self, batch: Batch, logits_of: Callable[[Tensor], Tensor], *, compare: bool = False, **options: Any
+    ) -> list[Row]:
+        adapter = getattr(logits_of, "__self__", None)
+        if not (compare and isinstance(adapter, SiteAdapter)):
+            return super().answer(batch, logits_of, compare=compare, **options)
+        # The adapter has the frozen model's labels already, so comparing takes no second pass.
+        rows = super().answer(batch, logits_of, **options)
+        frozen = (self.card.classes[each] for each in adapter.frozen)
+        labels = [next(frozen, None) if error is None else None for error in batch.errors]
+        return [
+            row if row.truth is None else replace(row, frozen_label=label)
+            for row, label in zip(rows, labels, strict=True)
+        ]
+
+
+def open_site(folder: Folder, version: int, device: torch.device) -> SiteModel:
+    """Load the image tower and the stored class features. The text tower waits until a method tunes."""
+    card = ModelCard.read(folder, version)
+    assert card.site is not None
+    backbone = Backbone.of_site(folder, card, device)
+    module = SiteNetwork(backbone.new_image_tower(), Knowledge(folder.tensors("site", version)))
+    network = Network(module, head=card.head, device=device)
+    trace(network, card.preprocessing)
+    text = partial(text_tower, backbone, card.classes, card.site.terms.shape[0])
+    return SiteModel(card, network, folder=folder.path.absolute(), text=text)

@@ -1,0 +1,90 @@
+"""A whole federation in one process, with one backbone."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import torch
+
+from acclimate.api.sites import record as defaults
+from acclimate.api.sites.backbone import Backbone
+from acclimate.api.sites.examples import Examples, Progress, classes_in, read_examples
+from acclimate.api.sites.messages import merge
+from acclimate.api.sites.record import MAX_ROUNDS, MAX_SITES, Recipe
+from acclimate.api.sites.site import refuse_existing, write_site
+from acclimate.api.sites.state import SiteState, checked_classes
+from acclimate.errors import AcclimateError
+from acclimate.images.labels import fold_case
+from acclimate.models.network import resolve_device
+from acclimate.store import Folder
+
+_Path = str | os.PathLike[str]
+
+
+def federate(
+    state: SiteState,
+    sites: Mapping[str, Examples],
+    rounds: int,
+    shared: Recipe,
+    personal: Recipe,
+    progress: Progress,
+) -> dict[str, SiteState]:
+    """Run the rounds from `state`, then personalize each site. `progress` is told of each step."""
+    for _ in range(rounds):
+        updates = [state.update(examples, shared, name, name, progress) for name, examples in sites.items()]
+        state = state.applied(merge(updates))
+    return {name: state.twin().personalized(examples, personal, progress) for name, examples in sites.items()}
+
+
+def simulate(
+    images: Sequence[_Path],
+    out: _Path,
+    *,
+    rounds: int = defaults.ROUNDS,
+    classes: _Path | Sequence[str] | None = None,
+    backbone: _Path = defaults.BACKBONE,
+    tokens: int = defaults.TOKENS,
+    steps: int = defaults.STEPS,
+    personal_steps: int = defaults.PERSONAL_STEPS,
+    lr: float = defaults.LR,
+    device: str | torch.device | None = "auto",
+    cache: bool = True,
+    progress: Progress = lambda count: None,
+) -> dict[Path, Examples]:
+    """Make a site in `out` for each labelled folder of `images`, and return what each was trained on.
+
+    `classes` defaults to those that any site has. `progress` is told of each image, then of each step.
+    """
+    shared, personal = Recipe.of(steps, lr), Recipe.of(personal_steps, lr)
+    if not (1 <= rounds <= MAX_ROUNDS and 1 <= len(images) <= MAX_SITES):
+        raise AcclimateError(
+            f"That is {rounds:,} rounds of {len(images):,} sites. Use 1 to {MAX_ROUNDS:,} rounds, and 1 to "
+            f"{MAX_SITES} sites."
+        )
+    sources = _named([Path(each) for each in images])
+    folders = {name: Folder(Path(out, name)) for name in sources}
+    for folder in folders.values():
+        refuse_existing(folder)
+    names = checked_classes(classes_in(list(sources.values())) if classes is None else classes, tokens)
+    state = SiteState.new(Backbone.named(os.fspath(backbone), resolve_device(device)), names, tokens)
+    examples = {
+        name: read_examples(source, names, state.backbone, cache=cache, progress=progress)
+        for name, source in sources.items()
+    }
+    for name, site in federate(state, examples, rounds, shared, personal, progress).items():
+        write_site(folders[name], site, f"round {rounds}, personalized")
+    return {folders[name].path: each for name, each in examples.items()}
+
+
+def _named(sources: list[Path]) -> dict[str, Path]:
+    named: dict[str, Path] = {}
+    for source in sources:
+        whole = Path(os.path.normpath(source.absolute()))
+        name = whole.name if source.is_dir() else whole.stem
+        if twin := next((path for each, path in named.items() if fold_case(each) == fold_case(name)), None):
+            raise AcclimateError(
+                f"'{twin}' and '{source}' would both be the site '{name}'. Give each site a folder, or a "
+                "link to one, with a name of its own."
+            )
+        named[name] = source
+    return named

@@ -1,0 +1,109 @@
+"""Deal a labelled folder out to sites, and draw each site's test sets, after FedTHE (Jiang and Lin, 2023)."""
+
+import random
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from acclimate.bench.corruptions import CORRUPTIONS, corrupt
+from acclimate.errors import AcclimateError
+from acclimate.images.decode import decode
+from acclimate.images.inputs import Item, iter_items
+from acclimate.images.preprocess import Preprocessing
+
+Indices = NDArray[np.int64]
+
+OWN_SETS = ("own", "corrupted", "others", "one other", "mix")
+_SEVERITY = 5
+
+
+@dataclass(frozen=True)
+class Picture:
+    """A labelled image, perhaps with a corruption and its seed."""
+
+    item: Item
+    label: int
+    corruption: tuple[str, int] | None = None
+
+    def pixels(self, preprocessing: Preprocessing) -> NDArray[np.uint8]:
+        try:
+            clean = preprocessing.pixels(decode(self.item.source, needed=max(preprocessing.resize_to)))
+        except AcclimateError as error:
+            raise AcclimateError(f"'{self.item.name}' is unreadable. {error} Remove it.") from error
+        if self.corruption is None:
+            return clean
+        return np.asarray(corrupt(clean, self.corruption[0], _SEVERITY, self.corruption[1]), np.uint8)
+
+
+def pick(folder: Path, classes: Sequence[str], part: slice, seed: int) -> list[Picture]:
+    """A `part` of each class's images, taken in a random order that only the seed and the class decide."""
+    found: dict[str | None, list[Item]] = {}
+    for item in iter_items([folder], classes):
+        found.setdefault(item.label, []).append(item)
+    pictures = []
+    for label, name in enumerate(classes):
+        random.Random(f"{seed}/{name}").shuffle(items := found.get(name, []))
+        pictures += [Picture(item, label) for item in items[part]]
+    if not pictures:
+        raise AcclimateError(
+            f"'{folder}' has too few labelled images. Put them in folders named after the classes, such as "
+            f"'{classes[0]}', or lower --test-images."
+        )
+    return pictures
+
+
+def corrupted(pictures: Sequence[Picture], seed: int) -> list[Picture]:
+    """The same images, with the fifteen corruptions in turn."""
+    return [
+        Picture(each.item, each.label, (CORRUPTIONS[at % len(CORRUPTIONS)], (seed * 1_000_003 + at) % 2**32))
+        for at, each in enumerate(pictures)
+    ]
+
+
+def deal(pictures: Sequence[Picture], shares: NDArray[np.float64]) -> Indices:
+    """Each picture's site. `shares`, (classes, sites), says how much of each class a site gets."""
+    labels = np.array([each.label for each in pictures])
+    sites = np.empty(len(labels), np.int64)
+    for label in np.unique(labels):
+        (members,) = (labels == label).nonzero()
+        sites[members] = (
+            shares[label].cumsum()[:-1].searchsorted((np.arange(len(members)) + 0.5) / len(members))
+        )
+    return sites
+
+
+def draw_sets(
+    holders: Mapping[str, Callable[[int], Indices]],
+    site: int,
+    others: Sequence[int],
+    random: np.random.Generator,
+) -> dict[str, Indices]:
+    """One draw of a site's sets, each in random order. `holders[block](site)` lists a site's images.
+
+    The blocks are "clean", "corrupted" and any further folder. `others[0]` is the one other site.
+    """
+    own = holders["clean"](site)
+    pooled = np.concatenate([holders["clean"](each) for each in others])
+    further = {name: holder(site) for name, holder in holders.items() if name not in ("clean", "corrupted")}
+    sets = {
+        "own": own,
+        "corrupted": holders["corrupted"](site),
+        "others": random.permutation(pooled)[: len(own)],
+    }
+    parts = [each for each in (sets | further).values() if len(each)]
+    mix = np.concatenate([random.permutation(each)[: -(-len(own) // len(parts))] for each in parts])
+    sets |= {"one other": holders["clean"](others[0]), "mix": mix} | further
+    return {name: random.permutation(each) for name, each in sets.items() if len(each)}
+
+
+def tuned_sample(blocks: Mapping[str, range], count: int, seed: int) -> set[int]:
+    """About `count` images for per-image tuning. Clean ones serve most sets, and so get a double share."""
+    share = count / (len(blocks) + 1)
+    chosen: set[int] = set()
+    for name, block in blocks.items():
+        order = random.Random(f"{seed}/{name}").sample(range(len(block)), len(block))
+        chosen.update(block[at] for at in order[: int(np.ceil(share * (2 if name == "clean" else 1)))])
+    return chosen

@@ -1,0 +1,115 @@
+"""`auto` for sites, on made-up logits of a biased classifier that is right about two times in three."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from acclimate.federated import priors
+from acclimate.federated.auto import Weigher
+from acclimate.federated.site import PROMPTS, Knowledge
+
+K = 50
+OWN = torch.arange(K) < 5
+
+
+def weigher(counts=16 * OWN, lead=0.0, floor=0.05):
+    parts = {f"{name}.{part}": torch.zeros(1, 1) for name in PROMPTS for part in ("prompt", "classes")}
+    return Weigher(Knowledge(parts | {"counts": counts, "lead": torch.tensor(lead)}), floor)
+
+
+def logits_of(labels):
+    random = torch.Generator().manual_seed(0)
+    bias = 0.8 * torch.randn(K, generator=random)
+    shared = 2.7 * (2.7 * F.one_hot(labels, K) + torch.randn(len(labels), K, generator=random)) + bias
+    logits = shared + 0.5 * torch.randn(3, len(labels), K, generator=random)
+    return logits + torch.stack([0 * OWN, 0 * OWN, 6 * OWN])[:, None]
+
+
+def run(weigher, logits, size):
+    memory, answers = weigher.blank(), []
+    for batch in logits.split(size, 1):
+        answer, memory = weigher.learn(batch, memory)
+        answers.append(answer)
+    return torch.cat(answers), memory
+
+
+def draw(low, high, count=300):
+    return torch.randint(low, high, (count,), generator=torch.Generator().manual_seed(1))
+
+
+def accuracy(logits, labels):
+    return float((logits.argmax(-1) == labels).float().mean())
+
+
+@pytest.mark.parametrize("size", [1, 300])
+@pytest.mark.parametrize(
+    ("labels", "gain", "story"),
+    [
+        (draw(0, 5), -0.02, "the site's own classes"),
+        (draw(0, K, 1500), -0.02, "an even mix"),
+        (draw(20, 25), 0.1, "a mix of its own"),
+        (draw(10, 40).sort().values, 0.1, "runs of one class"),
+        (torch.cat([draw(0, 5), draw(5, K)]), 0.02, "an even mix"),
+    ],
+)
+def test_it_keeps_up_with_the_best_prompt_and_says_why(labels, gain, story, size):
+    logits = logits_of(labels)
+    answers, memory = run(weigher(), logits, size)
+    assert accuracy(answers, labels) >= max(accuracy(each, labels) for each in logits) + gain
+    assert list(priors.STORIES)[memory.seen.stories.argmax()] == story
+
+
+@pytest.mark.parametrize("useless", [0, 1])
+def test_the_stream_shows_which_general_prompt_to_trust(useless):
+    labels = draw(20, 25)
+    logits = logits_of(labels)
+    logits[useless] = logits_of(draw(0, K).flip(0))[useless]
+    method = weigher()
+    assert method.zero_shot_weight(run(method, logits, 64)[1].lead) == pytest.approx(useless, abs=0.1)
+
+
+def test_a_long_run_does_not_hide_the_next_class():
+    labels = torch.cat([torch.full((500,), 30), torch.full((20,), 31)])
+    logits = logits_of(labels)
+    assert accuracy(run(weigher(), logits, 1)[0][500:], labels[500:]) >= accuracy(
+        logits[1, 500:], labels[500:]
+    )
+
+
+def test_priors_equal_a_plain_sum_over_the_other_images(monkeypatch):
+    monkeypatch.setattr(priors, "_SWEEPS", 1)
+    own, chances = 16.0 * OWN, logits_of(draw(3, 8)[:6])[1].softmax(1)
+    mixes = torch.tensor([mix for mix, _ in priors.STORIES.values()])
+    belief = F.normalize(torch.tensor([float(each) for _, each in priors.STORIES.values()]), 1, 0)
+    told = []
+    for at in range(6):
+        parts = [torch.ones(K), own]
+        for span, strength in zip(priors._SPANS, priors._STRENGTHS, strict=True):
+            others = [(1 - 1 / span) ** (abs(at - j) - 1) * chances[j] for j in range(6) if j != at]
+            parts.append(sum(others) + strength / K)
+        told.append(mixes @ (0.95 * F.normalize(torch.stack(parts), 1) + 0.05 / K))
+    evidence = [
+        each @ p * (-priors._TOLL * mixes[:, 2:].sum(1)).exp() for each, p in zip(told, chances, strict=True)
+    ]
+    move = (1 - priors._SWITCH) * torch.eye(len(belief)) + priors._SWITCH * belief
+    method = priors.Priors(own, 0.05)
+    for at, found in enumerate(method.learn(chances, method.blank())[0]):
+        forward, backward = belief, torch.ones_like(belief)
+        for each in evidence[:at]:
+            forward = forward * each @ move
+        for each in evidence[:at:-1]:
+            backward = move @ (each * backward)
+        torch.testing.assert_close(found, F.normalize(forward * backward, 1, 0) @ told[at])
+
+
+@settings(max_examples=25, derandomize=True, deadline=None)
+@given(st.integers(1, 300), st.sampled_from([0, 1, 200]), st.sampled_from([0, 1, 10**6]), st.integers(0, 99))
+def test_answers_are_always_probabilities(count, scale, images, seed):
+    logits = scale * torch.randn(3, count, K, generator=torch.Generator().manual_seed(seed))
+    method = weigher(images * OWN, lead=seed - 50.0)
+    answers, memory = run(method, logits, 280)
+    for each in (answers, method.predict(logits, memory)):
+        assert each.isfinite().all()
+        torch.testing.assert_close(each.exp().sum(1), torch.ones(count))
