@@ -137,3 +137,11 @@ def test_an_interrupted_step_keeps_the_steps_before_it(model, photos, tmp_path, 
         monkeypatch.setattr(stream.adapter, "_learn", Mock(side_effect=KeyboardInterrupt))
         stream(photos / "bee")
     assert describe(tmp_path / "state")["images"] == 4
+
+
+def test_a_reset_is_saved_even_at_the_same_count_of_images(model, photos, tmp_path):
+    with model.stream(tmp_path / "state", "tent", save_every=0) as stream:
+        stream(photos / "ant")
+        stream.reset()
+        assert stream(photos / "bee") == model.stream(method="tent")(photos / "bee")
+    assert model.stream(tmp_path / "state", read_only=True).predict(photos) == stream.predict(photos)

@@ -72,6 +72,28 @@ def test_a_version_that_cannot_go_on_leaves_the_old_one(
         wait_for(lambda: not served(client)["error"])
 
 
+def test_a_classifier_that_learns_gives_unknowns_and_keeps_its_streams(
+    server, timm_folder, photos, frames, state, tmp_path, wait_for
+):
+    acclimate.init(timm_folder, folder := tmp_path / "model", calibrate=photos)
+    with server(folder, method="auto") as client:
+        client.feed("cam", frames[:3])
+        learner = acclimate.Learner.load(folder)
+        learner.learn([Image.new("RGB", (32, 32), (200, 10 * n, 0)) for n in range(6)], "rust")
+        learner.save(folder)
+        wait_for(lambda: not client.status("cam")["active"])  # It lets go of the old version unasked.
+        assert served(client)["classes"] == ["ant", "bee", "cat", "rust"]
+        expected = acclimate.load(folder).stream(state / "cam", read_only=True)(frames[3:8])
+        rows = client.upload("cam", frames[3:8])
+        status = client.status("cam")
+        assert f"{status['unknown_rate']:.1%}" in client.get("/").text
+    assert [(row["label"], row["unknown"], row["unknown_score"]) for row in rows] == [
+        (row.label, row.unknown, row.unknown_score) for row in expected
+    ]
+    assert rows[0]["unknown_score"] is not None
+    assert (status["images"], status["events"][0]["kind"]) == (8, "model")
+
+
 def test_a_segmenter_sends_masks_and_stores_none(server, frames, state, tmp_path):
     (tmp_path / "net.py").write_text(SEGMENTER)
     exec(SEGMENTER, names := {})
@@ -80,12 +102,12 @@ def test_a_segmenter_sends_masks_and_stores_none(server, frames, state, tmp_path
     given = {"size": 32, "mean": [0.5] * 3, "std": [0.1] * 3, "fit": "squash", "classes": ["a", "b", "c"]}
     model = acclimate.init(f"{tmp_path / 'net.py'}:build", tmp_path / "model", weights=weights, **given)
     Image.new("L", (49, 36)).save(wide := io.BytesIO(), "PNG")
-    with server(model.folder, limits=Limits(mask_pixels=48 * 36)) as client:
+    with server(model.folder, method="auto", limits=Limits(mask_pixels=48 * 36)) as client:
         *rows, bad = client.upload("cam", [*frames[:3], b"text"], "a")
         assert all(row["mask"] for row in client.upload("cam", [*frames[:3], b"text"], "a")[:3])
         client.upload("cam", wide.getvalue(), status=413)
     assert bad["error"] and "mask" not in bad
-    for row, expected in zip(rows, model.stream(method="tent")(frames[:3]), strict=True):
+    for row, expected in zip(rows, model.stream()(frames[:3]), strict=True):
         mask = Image.open(io.BytesIO(base64.b64decode(row["mask"])))
         assert (mask.format, mask.mode, mask.size) == ("PNG", "P", (48, 36))
         assert np.array_equal(mask, expected.mask)

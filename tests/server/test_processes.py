@@ -76,6 +76,10 @@ def film(client, frames, name, start=0):
     raise AssertionError
 
 
+def learnt(client):
+    return sum(each["images"] for each in client.get("/v1/streams").json())
+
+
 def test_sigterm_saves_every_answered_frame(process, frames, state, wait_for):
     with process() as (server, client), ThreadPoolExecutor(3) as pool:
         assert client.post("/v1/streams/a/images", content=bytes(33 * 2**20)).status_code == 413
@@ -87,20 +91,23 @@ def test_sigterm_saves_every_answered_frame(process, frames, state, wait_for):
         assert list(counts) == [describe(state / name)["images"] for name in "abc"]
 
 
-def test_twenty_kills_lose_no_answer_and_repeat_no_step(process, model, frames, state):
+def test_twenty_kills_lose_no_answer_and_repeat_no_step(process, model, frames, wait_for):
     """With a save before each answer, most kills land in a save. Each camera goes on by retrying."""
     draws, answered = random.Random(0), [0, 0, 0]
     for _ in range(20):
         with process("--save-every", "0") as (server, client), ThreadPoolExecutor(3) as pool:
             assert not any(each["error"] for each in client.get("/v1/streams").json())
             counts = pool.map(partial(film, client, frames), "abc", answered)
-            time.sleep(draws.uniform(0.05, 0.5))
-            server.kill()
+            try:
+                wait_for(lambda before=answered: learnt(client) > sum(before) + 3)
+                time.sleep(draws.uniform(0, 0.1))
+            finally:
+                server.kill()
             answered = list(counts)
     with process() as (_, client):
         for name, count in zip("abc", answered, strict=True):
             assert post(client, name, frames, count).status_code == 200
-            assert client.get(f"/v1/streams/{name}").json()["images"] == count + 1 > 1
+            assert client.get(f"/v1/streams/{name}").json()["images"] == count + 1
         (row,) = post(client, "a", frames, answered[0] + 1).json()
     unbroken = model.stream()(itertools.islice(itertools.cycle(frames), answered[0] + 2), batch_size=1)
     assert row["confidence"] == pytest.approx(unbroken[-1].confidence, abs=1e-5)

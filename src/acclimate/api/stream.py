@@ -148,7 +148,7 @@ class Stream:
         scores = self._scores(images, logits)
         if self._tolerance is None or self.adapter.method == "none":
             return scores
-        return self._tolerance.learn(scores, logits.argmax(1), signature(images, self.adapter.normalization))
+        return self._tolerance.learn(scores, logits, signature(images, self.adapter.normalization))
 
     def save(self) -> None:
         """Write a new version of the state, if the stream has a folder and has changed since the last."""

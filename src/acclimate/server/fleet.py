@@ -169,7 +169,7 @@ class Fleet:
 
     async def _follow(self) -> None:
         if await aside(self.served.outdated):
-            await aside(self.served.reload)
+            await aside(self.served.reload, {slot.method for slot in self.slots() if slot.method})
 
     async def _tidy(self) -> None:
         for slot in list(self._seated):

@@ -8,7 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from acclimate import __version__
 from acclimate.server.fleet import Fleet
-from acclimate.server.trend import Bin
+from acclimate.server.trend import BIN, Bin
 
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; img-src data:; style-src 'unsafe-inline'; "
@@ -35,7 +35,8 @@ def _page(name: str, **content: Any) -> HTMLResponse:
 
 def _points(bins: Sequence[Bin], name: str, least_top: float) -> str:
     """A line through the bins' means, 100 wide and 20 high, from 0 to `least_top` or the highest."""
-    values = [each.mean(name) or 0 for each in bins]
+    # A bin that has just begun would only show noise.
+    values = [each.mean(name) or 0 for each in [each for each in bins if each.images == BIN] or bins]
     if len(values) == 1:
         values *= 2
     top = max([least_top, *values])

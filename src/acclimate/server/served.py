@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from PIL import Image
 
@@ -42,15 +42,17 @@ class Served:
         if self._version is None or (version := self._current()) is None:
             return False
         if version == self._version:
-            self.error = None
+            self.error, self._failed = None, (None, 0)
             return False
         return version != self._failed[0] or time.monotonic() > self._failed[1] + _RETRY_SECONDS
 
-    def reload(self) -> None:
-        """Switch to the folder's current version. If it can't take the old one's place, the old one stays."""
+    def reload(self, methods: Iterable[str]) -> None:
+        """Switch to the folder's current version, unless streams of these `methods` could not follow."""
         version = self._current()
         try:
             model = self._tried()
+            for method in methods:
+                model.adapter(method, {}, self._policy.seed)
             if what := difference(identity(self.model), identity(model)):
                 raise AcclimateError(
                     f"It is another model, which differs in its {what}, so no stream could go on with it. "

@@ -70,6 +70,10 @@ class Slot:
         self._answered, self._failed, self.trend = ours.answered, ours.failed, Trend(ours.trend)
         return ours
 
+    @property
+    def method(self) -> str | None:
+        return self._facts.method
+
     def survey(self, model: Model) -> None:
         """Read a saved stream's status. One of another model or method is refused; damage is only noted."""
         self.exists = True

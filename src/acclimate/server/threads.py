@@ -43,7 +43,10 @@ class Engine:
         job.add_done_callback(finished)
         self._set_timer()
         await delivered.wait()
-        return job.result()
+        try:
+            return job.result()
+        finally:
+            del job  # With its exception it would form a cycle, and keep a refused upload in memory.
 
     def _deliver(self) -> None:
         while self._jobs and self._jobs[0][0].done():

@@ -1,0 +1,38 @@
+"""The engine's queue, and the removal of a folder."""
+
+import asyncio
+import threading
+
+import pytest
+import torch
+
+from acclimate import AcclimateError
+from acclimate.server.threads import Engine
+from acclimate.store import Folder
+
+
+def test_a_result_is_not_held_until_the_backlog_is_done():
+    engine, gate = Engine(), threading.Event()
+
+    async def run():
+        work = [(gate.wait, 0.02), (gate.wait,), *((int, number) for number in range(8))]
+        first, *rest = [asyncio.create_task(engine(*each)) for each in work]
+        try:
+            await asyncio.wait_for(first, 60)
+        finally:
+            gate.set()
+        return await asyncio.gather(*rest)
+
+    assert asyncio.run(run()) == [True, *range(8)]
+    engine.close()
+
+
+def test_only_a_folder_of_the_named_kind_is_removed(tmp_path):
+    folder = Folder(tmp_path / "model")
+    folder.write("model", {}, {"weights": {"w": torch.ones(1)}})
+    for _ in range(2):
+        with pytest.raises(AcclimateError, match="left alone"):
+            folder.remove("stream")
+        (folder.path / "acclimate.json").write_text("cut")
+    folder.remove("model")
+    assert not folder.path.exists()
