@@ -73,7 +73,9 @@ def blended_statistics(network: Network, source: Network, prior: float) -> Itera
     def follow(origin: Any, layer: Any, inputs: tuple[Tensor, ...]) -> None:
         if inputs[0][:, 0].numel() >= FEWEST_PIXELS:
             mean, variance = (each.to(layer.running_mean) for each in frame_moments(inputs[0]))
-            share = prior / (prior + shift_size(mean, variance, origin.running_mean, origin.running_var))
+            share = prior / (
+                prior + channel_shifts(mean, variance, origin.running_mean, origin.running_var).mean()
+            )
             variance = (variance + layer.eps) ** (1 - share) * origin.running_var**share
             layer.running_mean = layer.running_mean.lerp(mean.lerp(origin.running_mean, share), _BLEND_RATE)
             layer.running_var = layer.running_var.lerp(variance, _BLEND_RATE)
@@ -92,16 +94,15 @@ def frame_moments(values: Tensor) -> tuple[Tensor, Tensor]:
         step = int((values.shape[2] * values.shape[3] / _ENOUGH_PIXELS) ** 0.5) | 1
         values = values[..., ::step, ::step]
     rows = values.movedim(1, -1).reshape(-1, values.shape[1]).float()
-    mean = rows.mean(0)
-    return mean, (rows - mean).square_().mean(0)
+    return torch.batch_norm_update_stats(rows, None, None, 0.0)
 
 
-def shift_size(mean: Tensor, variance: Tensor, source_mean: Tensor, source_variance: Tensor) -> Tensor:
-    """The mean over the channels of μ² + (log V)² / 2, with μ and V in the source's units."""
+def channel_shifts(mean: Tensor, variance: Tensor, source_mean: Tensor, source_variance: Tensor) -> Tensor:
+    """μ² + (log V)² / 2, with μ and V in the source's units. Its mean over a layer's channels is s."""
     scale = source_variance + EPSILON
     sizes = (mean - source_mean).square() / scale + ((variance + EPSILON) / scale).log().square() / 2
     # A dead channel has no scale, and would speak for the whole layer.
-    return sizes.clamp_max(20).mean()
+    return sizes.clamp_max(20)
 
 
 def _by_pixels(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:

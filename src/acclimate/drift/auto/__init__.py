@@ -49,7 +49,7 @@ class Auto(Adapter[AutoSettings]):
     keeps_scale = True
     by_class = ("mirror.tests", "watch.chances")
     of_classes = ("corrector.directions", "corrector.scout.", "filters.sums")
-    on_maps = MappingProxyType({"effort": 0.5})
+    on_maps = MappingProxyType({})
 
     def status(self) -> dict[str, Any]:
         if self._example is None:

@@ -3,7 +3,8 @@
 A scene's mix of classes is never the training set's, and normalising by it costs more than mild drift does.
 So a frame is treated only as far as `trials` on frames that look like it have shown to help: by mending its
 exposure, and by having `shifts` move the layers half or all the way back to the source's moments. A trial is
-a second look in the mirror under another treatment, and so improves that frame's answer too.
+a second look in the mirror under another treatment, and so improves that frame's answer too. Under severe
+drift the recent `layout` of the classes joins in.
 """
 
 from collections.abc import Mapping
@@ -11,8 +12,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from acclimate.drift.auto.dense.looks import SecondLook, expose, exposure, sureness
-from acclimate.drift.auto.dense.shifts import Run, Shifts
+from acclimate.drift.auto.dense.layout import Layout
+from acclimate.drift.auto.dense.looks import SecondLook, expose, exposure, smooth_grain, sureness
+from acclimate.drift.auto.dense.shifts import SHARES, Run, Shifts
 from acclimate.drift.auto.dense.trials import Treatment, Trials
 from acclimate.drift.auto.memory import Memory, View
 from acclimate.drift.auto.signature import signature
@@ -27,7 +29,7 @@ _WORSE = 0.03  # A trial that is this much less sure than the first look stays o
 
 
 class Frames:
-    """Owns the memory, the trials, the sums of the moments and the second look."""
+    """Owns the memory, the trials, the sums of the moments, the layout and the second look."""
 
     def __init__(
         self, network: Network, calibration: Mapping[str, Tensor], normalization: Normalization | None
@@ -35,13 +37,15 @@ class Frames:
         self._normalization = normalization
         self._memory, self._shifts = Memory(network.device), Shifts(network, calibration)
         self._trials = Trials(network.device, realigns=self._shifts.able, blind=self._shifts.blind)
+        self._layout = Layout(network.num_classes, network.device)
         self._second = SecondLook(network.num_classes, network.device)
 
     def predict(self, frame: Tensor) -> Tensor:
         """The logits of a (1, C, H, W) `frame` by the sums alone."""
         view, power = self._memory.look(self._look(frame)), exposure(frame, self._normalization)
         treatment = self._trials.choose(view, power)
-        return self._shifts.run(self._shown(frame, treatment, power), view, treatment, own=False).logits
+        logits = self._shifts.run(self._shown(frame, treatment, power), view, treatment, own=False).logits
+        return self._layout.apply(logits, view) if self._trials.is_severe(view) else logits
 
     def learn(self, frame: Tensor, effort: float, *, mirror: bool) -> tuple[Tensor, float]:
         """The logits of `frame`, and the size of the correction that it got."""
@@ -51,22 +55,24 @@ class Frames:
         self._shifts.fade(view)
         power = exposure(frame, self._normalization)
         treatment = self._trials.choose(view, power)
-        first = self._run(frame, view, treatment, power)
+        shown = self._shown(frame, treatment, power)
+        first = self._run(shown, view, treatment)
         if self._trials.is_severe(view) and not treatment.level and self._trials.borrow():
             treatment = self._trials.choose(view, power)
-            first = self._run(frame, view, treatment, power)
-        size = first.corrected + _EXPOSED * treatment.exposed
-        other = self._trials.propose(view, treatment, power, mirror=mirror)
-        if other is None:
-            return first.logits, size
+            shown = self._shown(frame, treatment, power)
+            first = self._run(shown, view, treatment)
 
-        second = self._run(frame.flip(-1) if mirror else frame, view, other, power)
-        gain = sureness(second.logits) - sureness(first.logits)
-        self._trials.record(view, treatment, other, gain)
-        broken = not other.level and self._trials.is_severe(view)
-        if not mirror or broken or gain < -_WORSE:
-            return first.logits, size
-        return self._second.join(first.logits, second.logits.flip(-1)), size
+        logits, other = first.logits, self._trials.propose(view, treatment, power, mirror=mirror)
+        if other == treatment:
+            logits = self._second.join(logits, self._shifts.again(shown.flip(-1), first).flip(-1))
+        elif other is not None:
+            logits = self._try(
+                self._shown(frame, other, power), view, treatment, other, logits, mirror=mirror
+            )
+        if treatment.level and self._trials.is_severe(view):
+            own, logits = logits, self._layout.apply(logits, view)
+            self._layout.add(own, view)
+        return logits, SHARES[treatment.level] * self._trials.shift(view) + _EXPOSED * treatment.exposed
 
     def tensors(self) -> dict[str, Tensor]:
         """The state."""
@@ -74,6 +80,7 @@ class Frames:
             memory=self._memory.tensors(),
             shifts=self._shifts.tensors(),
             trials=self._trials.tensors(),
+            layout=self._layout.tensors(),
             second=self._second.tensors(),
         )
 
@@ -82,13 +89,26 @@ class Frames:
         return looks * looks.new_tensor(_KEENNESS)
 
     def _shown(self, frame: Tensor, treatment: Treatment, power: float) -> Tensor:
-        return (
-            expose(frame, self._normalization, power) if treatment.exposed and self._normalization else frame
-        )
+        if treatment.exposed and self._normalization:
+            frame = expose(frame, self._normalization, power)
+        return smooth_grain(frame) if SHARES[treatment.level] == 1 else frame
 
-    def _run(self, frame: Tensor, view: View, treatment: Treatment, power: float) -> Run:
-        run = self._shifts.run(self._shown(frame, treatment, power), view, treatment, own=True)
-        self._shifts.add(view, treatment, run)
-        if not treatment.level:
-            self._trials.note_shift(view, run.shifts)
+    def _run(self, shown: Tensor, view: View, treatment: Treatment) -> Run:
+        run = self._shifts.run(shown, view, treatment, own=True)
+        if treatment.level:
+            self._shifts.add(view, treatment, run)
+        else:
+            self._trials.note_shift(view, self._shifts.depths(run))
         return run
+
+    def _try(
+        self, shown: Tensor, view: View, used: Treatment, other: Treatment, first: Tensor, *, mirror: bool
+    ) -> Tensor:
+        """Try the `other` treatment. Returns the `first` logits, joined by the trial's if they help."""
+        second = self._run(shown.flip(-1) if mirror else shown, view, other).logits
+        gain = sureness(second) - sureness(first)
+        self._trials.record(view, used, other, gain)
+        broken = not other.level and self._trials.is_severe(view)
+        return (
+            self._second.join(first, second.flip(-1)) if mirror and not broken and gain > -_WORSE else first
+        )

@@ -1,8 +1,9 @@
-"""Other ways to look at a frame: with its exposure mended, and in the mirror."""
+"""Other ways to look at a frame: with its exposure mended, with its grain smoothed, and in the mirror."""
 
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from acclimate.images.views import Normalization
@@ -10,6 +11,7 @@ from acclimate.images.views import Normalization
 _BRIGHTNESS = 0.42  # of a typical photograph
 _POWERS = 0.5, 2.0
 _NEAR = 1.2  # A power within this factor of 1 would change little.
+_GRAINY = 0.25  # the noise's deviation over the frame's
 _STRIDE = 4  # between the pixels that a map is judged by
 _SURE = 0.8
 _KEPT = 0.98  # of the mirror's record, at each look
@@ -29,6 +31,21 @@ def expose(frame: Tensor, normalization: Normalization, power: float) -> Tensor:
     """`frame` with its pixels, from 0 to 1, raised to `power`."""
     mean, std = (frame.new_tensor(values).view(1, -1, 1, 1) for values in normalization)
     return torch.addcmul(mean, frame, std).clamp_(0, 1).pow_(power).sub_(mean).div_(std)
+
+
+def smooth_grain(frame: Tensor) -> Tensor:
+    """A noisy `frame` under a binomial blur of σ = 1 pixel, and any other as it is."""
+    if min(frame.shape[2:]) < 2 * _STRIDE or not frame.is_floating_point():
+        return frame
+    blocks = frame.unfold(2, 2, _STRIDE).unfold(3, 2, _STRIDE).float().mean(1)
+    # The median passes over edges. For pure noise, this difference has one of 1.35 deviations.
+    if blocks.diff(dim=-1).diff(dim=-2).abs().median() / 1.35 <= _GRAINY * blocks.std():
+        return frame
+    frame = F.pad(frame, (2, 2, 2, 2), mode="replicate")
+    for axis in (2, 3) * 4:
+        length = frame.shape[axis] - 1
+        frame = frame.narrow(axis, 0, length) + frame.narrow(axis, 1, length)
+    return frame / 256
 
 
 def sureness(logits: Tensor) -> float:

@@ -6,17 +6,17 @@ last few frames that look like it. They depend on what was done before them, so 
 
 from collections.abc import Mapping
 from itertools import accumulate
+from statistics import fmean
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from acclimate.drift.auto.dense.trials import Treatment
 from acclimate.drift.auto.layers import Site, editing, find_sites, references, trusted
 from acclimate.drift.auto.memory import SLOTS, View
-from acclimate.drift.auto.realign import correct
-from acclimate.drift.batchnorm import EPSILON, FEWEST_PIXELS, frame_moments, shift_size
+from acclimate.drift.auto.realign import Corrections, correct
+from acclimate.drift.batchnorm import EPSILON, FEWEST_PIXELS, channel_shifts, frame_moments
 from acclimate.models.network import Network
 
 SHARES = (0.0, 0.5, 1.0)  # of the shift, at each level
@@ -31,23 +31,22 @@ class Run(NamedTuple):
     """One run of a frame through the network."""
 
     logits: Tensor  # (1, C, h, w)
-    row: Tensor  # (1, D): 1, then each site's means and mean squares
-    shifts: tuple[float, float]  # the mean s of the first half of the sites, and of the last quarter
-    corrected: float  # the mean s that was corrected
+    moments: dict[Site, tuple[Tensor, Tensor]]  # the frame's mean and variance
+    corrections: Corrections
 
 
 class Shifts:
-    """Keeps the sums of the moments for each treatment that realigns."""
+    """Keeps the sums of 1, the means and the mean squares for each treatment that realigns."""
 
     def __init__(self, network: Network, calibration: Mapping[str, Tensor]) -> None:
         self._network, sites = network, find_sites(network)
         self._source = references(network, trusted(calibration, sites, _ENOUGH_CALIBRATION))
         self.able = bool(self._source)
         self.blind = 4 * len(self._source) <= len(sites)  # too few moments are known to tell drift by
-        starts = list(accumulate((each.numel() for each in self._source.values()), initial=1))
+        starts = list(accumulate((each.shape[1] for each in self._source.values()), initial=0))
         self._columns = {site: slice(*starts[index : index + 2]) for index, site in enumerate(self._source)}
         self._sums = {
-            Treatment(exposed, level): torch.zeros(SLOTS + 1, starts[-1], device=network.device)
+            Treatment(exposed, level): torch.zeros(SLOTS + 1, 1 + 2 * starts[-1], device=network.device)
             for exposed in (False, True)
             for level in range(1, len(SHARES))
         }
@@ -58,9 +57,18 @@ class Shifts:
         self._sums = {treatment: sums * keep for treatment, sums in self._sums.items()}
 
     def add(self, view: View, treatment: Treatment, run: Run) -> None:
-        """Count a run in."""
-        if treatment.level:
-            self._sums[treatment] = torch.addmm(self._sums[treatment], view.members, run.row)
+        """Count in a run that was realigned."""
+        mean, variance = self._joined(run)
+        row = torch.cat([view.keep.new_ones(1), mean, torch.addcmul(variance, mean, mean)])
+        self._sums[treatment] = torch.addmm(self._sums[treatment], view.members, row[None])
+
+    def depths(self, run: Run) -> tuple[float, float]:
+        """The mean s of the first half of the sites, and of the last quarter."""
+        if not run.moments:
+            return 0.0, 0.0
+        sizes = channel_shifts(*self._joined(run), *torch.cat(list(self._source.values()), 1))
+        found = [float(sizes[self._columns[site]].mean()) for site in run.moments]
+        return fmean(found[: -(-len(found) // 2)]), fmean(found[3 * len(found) // 4 :])
 
     def run(self, frame: Tensor, view: View, treatment: Treatment, *, own: bool) -> Run:
         """Run `frame`, realigned by the sums and, with `own`, by its own moments too."""
@@ -68,29 +76,41 @@ class Shifts:
         past = view.weights[0] @ sums if own else view.filled(sums, _FEWEST)
         count = float(past[0]) + own
         share = SHARES[treatment.level] if count > 0.01 else 0.0
-        row, shifts = F.pad(torch.zeros_like(past[1:]), (1, 0), value=1), []
+        means, squares = (past[1:] / max(count, 0.01)).view(2, (len(past) - 1) // 2)
+        moments: dict[Site, tuple[Tensor, Tensor]] = {}
+        corrections: Corrections = {}
 
         def edit(site: Site, values: Tensor) -> Tensor:
             if values[:, 0].numel() < FEWEST_PIXELS:
                 return values
-            source, columns = self._source[site], self._columns[site]
-            mean, variance = frame_moments(values)
-            shifts.append(shift_size(mean, variance, *source))
+            mean, variance = moments[site] = frame_moments(values)
             if not share:
                 return values
-            row[columns] = torch.cat([mean, torch.addcmul(variance, mean, mean)])
-            mean, square = ((past[columns] + own * row[columns]) / count).view(2, -1)
-            gain = ((source[1] + EPSILON) / ((square - mean**2).clamp_min(0) + EPSILON)).pow(share / 2)
-            gain = gain.clamp_max(_MOST_GAIN)
-            offset = source[0] - gain * source[0].lerp(mean, share)
-            return correct(values, gain.view(1, -1, 1, 1), offset.view(1, -1, 1, 1))
+            square = squares[self._columns[site]].add(variance.addcmul(mean, mean), alpha=own / count)
+            mean = means[self._columns[site]].add(mean, alpha=own / count)
+            corrections[site] = _correction(self._source[site], mean, square, share)
+            return correct(values, *corrections[site])
 
         with editing(self._source, edit):
-            logits = self._network(frame)
-        found = torch.stack(shifts) if shifts else row.new_zeros(1)
-        shallow, deep = found[: -(-len(found) // 2)].mean(), found[3 * len(found) // 4 :].mean()
-        return Run(logits, row[None], (float(shallow), float(deep)), share * float(found.mean()))
+            return Run(self._network(frame), moments, corrections)
+
+    def again(self, frame: Tensor, first: Run) -> Tensor:
+        """The logits of another view of a frame, under the corrections of its `first` run."""
+        with editing(first.corrections, lambda site, values: correct(values, *first.corrections[site])):
+            return self._network(frame)
+
+    def _joined(self, run: Run) -> tuple[Tensor, Tensor]:
+        """The means and variances of all sites. One that was too small to measure has the source's."""
+        found = [run.moments.get(site, source) for site, source in self._source.items()]
+        return torch.cat([each[0] for each in found]), torch.cat([each[1] for each in found])
 
     def tensors(self) -> dict[str, Tensor]:
         """The state."""
         return {f"sums.{int(exposed)}.{level}": sums for (exposed, level), sums in self._sums.items()}
+
+
+def _correction(source: Tensor, mean: Tensor, square: Tensor, share: float) -> tuple[Tensor, Tensor]:
+    variance = square.addcmul(mean, mean, value=-1).clamp_min_(0).add_(EPSILON)
+    gain = (source[1] + EPSILON).div_(variance).pow_(share / 2).clamp_max_(_MOST_GAIN)
+    offset = source[0].addcmul(gain, source[0].lerp(mean, share), value=-1)
+    return gain.view(1, -1, 1, 1), offset.view(1, -1, 1, 1)

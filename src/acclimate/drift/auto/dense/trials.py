@@ -57,15 +57,18 @@ class Trials:
 
     def record(self, view: View, first: Treatment, second: Treatment, gain: float) -> None:
         """Count in a trial, in which `second` was surer than `first` by `gain`."""
-        if first != second:
-            switch = 0 if first.exposed != second.exposed else max(first.level, second.level)
-            values = torch.zeros_like(self._gains[:1])
-            values[0, 2 * switch], values[0, 2 * switch + 1] = 1, gain if second > first else -gain
-            self._gains = torch.addmm(self._gains, view.members, values)
+        switch = 0 if first.exposed != second.exposed else max(first.level, second.level)
+        values = torch.zeros_like(self._gains[:1])
+        values[0, 2 * switch], values[0, 2 * switch + 1] = 1, gain if second > first else -gain
+        self._gains = torch.addmm(self._gains, view.members, values)
 
     def is_severe(self, view: View) -> bool:
         """Whether frames like this one are shifted too far, at every depth, for their scenes to explain."""
         return not self._blind and min(self._mean_shifts(view)) > _SEVERE
+
+    def shift(self, view: View) -> float:
+        """The deep shift of frames like this one."""
+        return self._mean_shifts(view)[1]
 
     def choose(self, view: View, power: float) -> Treatment:
         """The treatment of a frame whose exposure would be mended by `power`."""
@@ -89,9 +92,7 @@ class Trials:
                 if 0 <= level <= 2
             }
         scores = self._scores(view)
-        doubts = {
-            k: abs(scores[k][0]) for k in others if abs(scores[k][0]) < _SETTLED or scores[k][1] < _RECHECK
-        }
+        doubts = [each for each in others if abs(scores[each][0]) < _SETTLED or scores[each][1] < _RECHECK]
         if not doubts and not (mirror and (shifted or now.exposed)):
             return None
         self._credit = self._credit - 1
