@@ -53,7 +53,8 @@ class Row:
     @classmethod
     def of(cls, item: "Item", *answer: Any, **fields: Any) -> "Row":
         """A row that says which input it is for."""
-        return cls(item.name, *answer, **fields | {"frame": item.frame, "time": item.time, "box": item.box})
+        fields.update(frame=item.frame, time=item.time, box=item.box)
+        return cls(item.name, *answer, **fields)
 
     def to_dict(self) -> dict[str, Any]:
         """The fields that are written, in order. Those of `EXTRA_FIELDS` are there only where they apply."""
