@@ -11,6 +11,7 @@ from acclimate.cli import (
     bench_incremental,
     bench_serve,
     demo,
+    export,
     federate,
     folders,
     init,
@@ -32,6 +33,7 @@ app.command()(learn.forget)
 app.command()(learn.rename)
 app.command()(learn.unknowns)
 app.command()(serve.serve)
+app.command()(export.export)
 app.add_typer(federate.app, name="federate")
 bench.app.command()(bench_incremental.incremental)
 bench.app.command()(bench_federated.federated)

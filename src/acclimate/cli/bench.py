@@ -1,7 +1,6 @@
 """`acclimate bench`: measure methods side by side."""
 
 import json
-import platform
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,9 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from acclimate import __version__
 from acclimate.cli import options
-from acclimate.cli.console import plain, progress_bar, say, show_json
+from acclimate.cli.console import plain, progress_bar, say, show_json, show_table
 from acclimate.errors import AcclimateError
 from acclimate.store import atomic_write
 
@@ -86,6 +84,7 @@ def drift(
     from acclimate.api.model import load
     from acclimate.bench import drift as bench
     from acclimate.bench import plot
+    from acclimate.bench.machine import machine
 
     entries = [_entry(text) for text in dict.fromkeys(method or ["none", "norm", "auto"])]
     loaded = load(model, device=device, factory=factory)
@@ -109,7 +108,7 @@ def drift(
         "domains": list(plan.domains),
     }
     setup |= {"severity": severity if plan.data.graded else None, "limit": limit, "batch_size": batch_size}
-    record = {"setup": setup | _machine(loaded), "results": results}
+    record = {"setup": setup | machine(loaded.network.device), "results": results}
     with progress_bar("Running", sum(lengths.values()) * len(entries) * seeds) as advance:
         for name, length in lengths.items():
             for entry in entries:
@@ -133,8 +132,7 @@ def drift(
 def _entry(text: str) -> "Entry":
     from acclimate.bench.drift import Entry
 
-    method, _, settings = text.partition(":")
-    return Entry(text, method, options.parse_settings(settings.split(",") if settings else None))
+    return Entry(text, *options.parse_method(text))
 
 
 def _plan(
@@ -167,18 +165,6 @@ def _calibrated(model: "Model", images: Path, seed: int) -> "Model":
     return replace(model, calibration=calibrate(model.network, batches, fisher_images=_FISHER_IMAGES))
 
 
-def _machine(model: "Model") -> dict[str, Any]:
-    import torch
-
-    return {
-        "device": str(model.network.device),
-        "threads": torch.get_num_threads(),
-        "machine": platform.machine(),
-        "torch": torch.__version__,
-        "acclimate": __version__,
-    }
-
-
 def _show_table(results: Sequence[Mapping[str, Any]]) -> None:
     shown = [key for key in _COLUMNS if any(result.get(key) is not None for result in results)]
     parts = list(dict.fromkeys(part for result in results if "miou" in result for part in result["parts"]))
@@ -189,9 +175,4 @@ def _show_table(results: Sequence[Mapping[str, Any]]) -> None:
         )
         by_part = (f"{result['parts'][part]:.1f}" if part in result["parts"] else "" for part in parts)
         rows.append([result["stream"], plain(result["method"]), *figures, *by_part])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        cells = enumerate(zip(row, widths, strict=True))
-        print(
-            "  ".join(cell.ljust(width) if index < 2 else cell.rjust(width) for index, (cell, width) in cells)
-        )
+    show_table(rows, names=2)

@@ -70,8 +70,7 @@ def incremental(
     source, card = open_backbone(backbone)
     methods = {}
     for text in method or ["ncm", "ranpac", "god", "auto"]:
-        name, _, pairs = text.partition(":")
-        settings = options.parse_settings(pairs.split(",") if pairs else None)
+        name, settings = options.parse_method(text)
         methods[text] = bench.method_class(name)(source.module, place, settings)
     found = bench.Data(data, classes[: sum(sizes)], sizes, card.preprocessing, limit)
     test = found.examples("test", 0, sum(sizes))

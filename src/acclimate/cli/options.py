@@ -48,3 +48,9 @@ def parse_settings(pairs: list[str] | None) -> dict[str, str]:
             raise AcclimateError(f"'{name}' is not a setting of a method. See --help for the options.")
         settings[name] = value.strip()
     return settings
+
+
+def parse_method(text: str) -> tuple[str, dict[str, str]]:
+    """Split a benchmark's NAME[:SETTING=VALUE,...]."""
+    name, _, pairs = text.partition(":")
+    return name, parse_settings(pairs.split(",") if pairs else None)

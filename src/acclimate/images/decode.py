@@ -22,7 +22,7 @@ MAX_PIXELS = 160_000_000
 MAX_BYTES = 2**30
 
 # Raster formats only: Pillow would hand EPS, for one, to an outside program.
-_COMMON_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM")
+COMMON_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM")
 _OTHER_FORMATS = ("TIFF", "WEBP", "AVIF", "JPEG2000")
 
 # Smaller JPEGs are decoded in full, so that they give exactly the pixels of the model's own pipeline.
@@ -113,9 +113,9 @@ def _from_path(path: Path, needed: int | None) -> Image.Image:
 
 def _from_file(file: IO[bytes], needed: int | None) -> Image.Image:
     try:
-        image = Image.open(file, formats=_COMMON_FORMATS)
+        image = Image.open(file, formats=COMMON_FORMATS)
     except UnidentifiedImageError:
-        image = Image.open(file, formats=_other_formats())
+        image = Image.open(file, formats=other_formats())
     if needed and image.width * image.height >= _DRAFT_FROM_PIXELS:
         _check_size(*image.size)
         image.draft(None, (2 * needed, 2 * needed))
@@ -123,7 +123,7 @@ def _from_file(file: IO[bytes], needed: int | None) -> Image.Image:
 
 
 @cache
-def _other_formats() -> tuple[str, ...]:
+def other_formats() -> tuple[str, ...]:
     """Those that this Pillow has. Finding out imports every plugin, which the common formats are spared."""
     Image.init()
     return tuple(name for name in _OTHER_FORMATS if name in Image.OPEN)

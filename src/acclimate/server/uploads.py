@@ -14,7 +14,7 @@ from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect
 
-from acclimate.images.decode import _COMMON_FORMATS, _other_formats
+from acclimate.images.decode import COMMON_FORMATS, other_formats
 from acclimate.images.inputs import Item
 from acclimate.server.settings import Limits
 
@@ -71,7 +71,7 @@ class Upload:
 
 def _count_pixels(content: bytes) -> float:
     try:
-        with Image.open(io.BytesIO(content), formats=_COMMON_FORMATS + _other_formats()) as image:
+        with Image.open(io.BytesIO(content), formats=COMMON_FORMATS + other_formats()) as image:
             return image.width * image.height
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         return float("inf")

@@ -1,0 +1,5 @@
+"""`acclimate export`."""
+
+
+def export() -> None:
+    """Write a model as one ONNX file."""
