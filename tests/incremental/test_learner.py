@@ -168,7 +168,7 @@ def test_drift_does_not_make_everything_unknown(taught, tmp_path):
         rows = stream(noisy, batch_size=15)
     assert sum(row.unknown for row in rows[-90:]) < 40
     split = []
-    for half in (noisy[:90], dim[90:]):
+    for half in (noisy[:90], noisy[90:]):
         with taught.model.stream(tmp_path / "state") as stream:
             split += stream(half, batch_size=15)
     assert [row.unknown_score for row in split] == [row.unknown_score for row in rows]
@@ -211,7 +211,7 @@ def test_the_users_classifier_keeps_its_choice_among_its_own_classes(timm_folder
     chances = own.network.logits(batch).softmax(1)
     torch.testing.assert_close(model.network.logits(batch).softmax(1), chances)
     assert (
-        share(model, "yak", lambda row: row.unknown)
+        share(model, "gnu", lambda row: row.unknown)
         > 0.9
         > 0.3
         > share(model, "ant", lambda row: row.unknown)
@@ -220,14 +220,14 @@ def test_the_users_classifier_keeps_its_choice_among_its_own_classes(timm_folder
         assert all(row.unknown_score is not None for row in stream(labelled))
 
     learner = Learner.load(tmp_path / "model")
-    teach(learner, dog=15)
+    teach(learner, eel=15)
     learner.forget("bee")
     learner.save(tmp_path / "model")
     model = acclimate.load(tmp_path / "model")
-    assert model.classes == ["ant", "cat", "dog"] and knows(model, "dog")
+    assert model.classes == ["ant", "cat", "eel"] and knows(model, "eel")
     torch.testing.assert_close(model.network.logits(batch)[:, :2].softmax(1), rescaled(chances[:, [0, 2]]))
     with model.stream() as stream:
-        assert [row.label for row in stream(pictures("dog", 3, seed=1))] == ["dog"] * 3
+        assert [row.label for row in stream(pictures("eel", 3, seed=1))] == ["eel"] * 3
     with pytest.raises(AcclimateError, match="does not serve a learnt model"):
         model.stream(method="gold")
     assert len(Folder(tmp_path / "model").versions()) == 2

@@ -14,7 +14,7 @@ MOST_GROUPS = 60
 _SAMPLE = 1200  # vectors that the tree is built on
 _SMALLEST = 3
 _APART = 0.14  # the mean silhouette below which all is one group
-_FINER = 0.8  # of the best silhouette. Folders are easier to join than to sort.
+_FINER = 0.06  # of the best silhouette is given up for more groups: folders are easier to join than to sort.
 
 
 def group(features: Tensor, wanted: int | None = None) -> tuple[Tensor, Tensor]:
@@ -54,7 +54,7 @@ def _best_count(points: Tensor, cuts: dict[int, Tensor]) -> int:
     if best < _APART:
         return 1
     peak = max(scores, key=scores.__getitem__)
-    return max(count for count, score in scores.items() if score >= _FINER * best and count <= 2 * peak)
+    return max(count for count, score in scores.items() if score >= best - _FINER and count <= 2 * peak)
 
 
 def silhouette(distances: Tensor, labels: Tensor) -> float:
