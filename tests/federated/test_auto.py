@@ -61,13 +61,27 @@ def test_it_keeps_up_with_the_best_prompt_and_says_why(labels, gain, story, size
     assert list(priors.STORIES)[memory.seen.stories.argmax()] == story
 
 
-@pytest.mark.parametrize("useless", [0, 1])
-def test_the_stream_shows_which_general_prompt_to_trust(useless):
-    labels = draw(20, 25)
-    logits = logits_of(labels)
-    logits[useless] = logits_of(draw(0, K).flip(0))[useless]
+@pytest.mark.parametrize("worse", [0, 1])
+def test_the_stream_shows_which_general_prompt_to_trust(worse):
+    logits = logits_of(draw(20, 25))
+    logits[worse] += 3 * torch.randn(300, K, generator=torch.Generator().manual_seed(2))
     method = weigher()
-    assert method.zero_shot_weight(run(method, logits, 64)[1].lead) == pytest.approx(useless, abs=0.1)
+    assert method.zero_shot_weight(run(method, logits, 64)[1].lead) == pytest.approx(worse, abs=0.35)
+
+
+def test_the_sites_labels_show_when_class_names_mean_nothing():
+    labels = draw(0, K)
+    logits = logits_of(labels)
+    logits[0] = logits_of(labels.flip(0))[0].flip(1)
+    lead = F.cross_entropy(logits[1], labels) - F.cross_entropy(logits[0], labels)
+    answers, _ = run(weigher(lead=float(lead)), logits, 64)
+    assert accuracy(answers, labels) >= accuracy(logits[1], labels) - 0.02
+
+
+def test_vague_answers_that_all_lean_one_way_are_no_prior():
+    logits = logits_of(draw(0, K)) / 4 + 2 * (torch.arange(K) >= 44)
+    stories = run(weigher(), logits, 64)[1].seen.stories
+    assert list(priors.STORIES)[stories.argmax()] == "an even mix"
 
 
 def test_a_long_run_does_not_hide_the_next_class():
@@ -90,9 +104,8 @@ def test_priors_equal_a_plain_sum_over_the_other_images(monkeypatch):
             others = [(1 - 1 / span) ** (abs(at - j) - 1) * chances[j] for j in range(6) if j != at]
             parts.append(sum(others) + strength / K)
         told.append(mixes @ (0.95 * F.normalize(torch.stack(parts), 1) + 0.05 / K))
-    evidence = [
-        each @ p * (-priors._TOLL * mixes[:, 2:].sum(1)).exp() for each, p in zip(told, chances, strict=True)
-    ]
+    tolls = [priors._TOLL * (1 + (p * p.log()).sum() ** 2) * mixes[:, 2:].sum(1) for p in chances]
+    evidence = [each @ p / toll.exp() for each, p, toll in zip(told, chances, tolls, strict=True)]
     move = (1 - priors._SWITCH) * torch.eye(len(belief)) + priors._SWITCH * belief
     method = priors.Priors(own, 0.05)
     for at, found in enumerate(method.learn(chances, method.blank())[0]):

@@ -12,13 +12,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 METHODS = ("zero-shot", "global", "local", "tpt", "cote", "auto", "auto singly")
-PAIRS = (("auto", "cote"), ("auto", "tpt"), ("cote", "tpt"), ("auto", "auto singly"))
+PAIRS = (
+    ("auto", "cote"),
+    ("auto", "tpt"),
+    ("cote", "tpt"),
+    ("auto", "cote untuned"),
+    ("auto", "auto singly"),
+)
 
 _UNTUNED = {"tpt": "local", "cote": "cote untuned"}
 _RESAMPLES = 1000
 
 Flags = NDArray[np.bool_]
-Values = NDArray[np.float64]
+Values = NDArray[np.floating[Any]]
 
 
 class Scores:
@@ -58,7 +64,7 @@ class Scores:
         overall = {method: by_set(right[_UNTUNED.get(method, method)], True) for method in right}
         for method, untuned in _UNTUNED.items():
             overall[method] += by_set(right[method] - right[untuned], sampled)
-        on_sample = {method: by_set(right[method], sampled) for method in METHODS}
+        on_sample = {method: by_set(right[method], sampled) for method in right}
         return {
             "scorings": {name: int((sets == name).sum()) for name in names},
             "all": _tables(overall, names),

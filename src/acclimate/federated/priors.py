@@ -7,7 +7,8 @@ weighs the stories.
 
 Two things keep the stream from talking itself into a prior. A story is judged on counts of the *other*
 images' *unadapted* answers. And it pays a toll for each image in so far as it is learnt from the stream: a
-classifier's bias looks like an uneven prior, but a weak one, and following it would double the bias.
+classifier's bias looks like an uneven prior, but a weak one, and following it would double the bias. The toll
+grows with doubt, since badly damaged images all get the same vague answer.
 """
 
 from typing import NamedTuple
@@ -28,7 +29,7 @@ STORIES = {
 _SPANS = (3, 128)  # images that the run and the past remember
 _STRENGTHS = (0.3, 1.0)  # images' worth of even counts that each starts with
 _SWITCH = 0.005  # the chance of a new story at each image
-_TOLL = 0.3  # nats
+_TOLL = 0.1  # nats, times 1 + the square of the answer's entropy
 _SWEEPS = 4
 
 
@@ -52,7 +53,6 @@ class Priors:
         # A site that has counted no images has no classes of its own to tell stories about.
         belief_in = own.new_tensor(belief) * torch.where(own.any() | (self._mixes[:, 1] == 0), 1, 1e-9)
         self._belief = belief_in / belief_in.sum()
-        self._toll = (-_TOLL * self._mixes[:, 2:].sum(1)).exp()
         self._keep = 1 - 1 / own.new_tensor(_SPANS)[:, None, None]
         self._strengths = own.new_tensor(_STRENGTHS)[:, None, None]
 
@@ -76,7 +76,9 @@ class Priors:
         def after(before: Tensor, answers: Tensor) -> Tensor:
             return self._keep[:, 0] ** len(chances) * before + (faded.flip(1) * answers).sum(1)
 
-        evidence = (around(seen.votes, chances) * chances).sum(2).T @ self._mixes.T * self._toll
+        doubt = torch.special.entr(chances).sum(1, keepdim=True)
+        toll = _TOLL * (1 + doubt**2) * self._mixes[:, 2:].sum(1)
+        evidence = (around(seen.votes, chances) * chances).sum(2).T @ self._mixes.T * (-toll).exp()
         weights, stories = self._smooth(evidence, seen.stories)
         answers = chances
         for _ in range(_SWEEPS if len(chances) > 1 else 1):

@@ -19,7 +19,7 @@ from acclimate.errors import AcclimateError
 os.environ |= {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1"}
 os.environ.setdefault("GRPC_VERBOSITY", "none")
 
-import grpc
+import grpc  # type: ignore[import-untyped]
 from flwr.common import Code, GetPropertiesIns, GetPropertiesRes, Status, serde
 from flwr.proto.transport_pb2 import ClientMessage
 from flwr.proto.transport_pb2_grpc import FlowerServiceStub

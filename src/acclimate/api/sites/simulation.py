@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
@@ -63,16 +64,18 @@ def simulate(
         )
     sources = _named([Path(each) for each in images])
     folders = {name: Folder(Path(out, name)) for name in sources}
-    for folder in folders.values():
-        refuse_existing(folder)
-    names = checked_classes(classes_in(list(sources.values())) if classes is None else classes, tokens)
-    state = SiteState.new(Backbone.named(os.fspath(backbone), resolve_device(device)), names, tokens)
-    examples = {
-        name: read_examples(source, names, state.backbone, cache=cache, progress=progress)
-        for name, source in sources.items()
-    }
-    for name, site in federate(state, examples, rounds, shared, personal, progress).items():
-        write_site(folders[name], site, f"round {rounds}, personalized")
+    with ExitStack() as held:
+        for folder in folders.values():
+            held.enter_context(folder.lock())
+            refuse_existing(folder)
+        names = checked_classes(classes_in(list(sources.values())) if classes is None else classes, tokens)
+        state = SiteState.new(Backbone.named(os.fspath(backbone), resolve_device(device)), names, tokens)
+        examples = {
+            name: read_examples(source, names, state.backbone, cache=cache, progress=progress)
+            for name, source in sources.items()
+        }
+        for name, site in federate(state, examples, rounds, shared, personal, progress).items():
+            write_site(folders[name], site, f"round {rounds}, personalized")
     return {folders[name].path: each for name, each in examples.items()}
 
 
