@@ -12,6 +12,7 @@ from torch import Tensor
 
 from acclimate import drift
 from acclimate.api.cards import ModelCard, explain
+from acclimate.api.export import Export, export
 from acclimate.api.rows import Row, make_rows
 from acclimate.api.segments import segment_rows
 from acclimate.api.stream import Stream
@@ -81,6 +82,20 @@ class Model:
         return Stream.open(
             self, state_dir, method, settings, seed=seed, save_every=save_every, read_only=read_only
         )
+
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        check: "Inputs | None" = None,
+        force: bool = False,
+        seed: int = 0,
+    ) -> Export:
+        """Write one ONNX file, once ONNX Runtime has given the answers of `predict` with it.
+
+        That is tried on images made from `seed`, and on the first of `check`. `force` replaces a file.
+        """
+        return export(self, path, None, check, force=force, seed=seed)
 
     def adapter(self, method: str, settings: Mapping[str, Any], seed: int) -> Adapter[Any]:
         """A new adapter that knows this model's normalisation and calibration."""

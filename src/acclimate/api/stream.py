@@ -2,13 +2,14 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from copy import deepcopy
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from acclimate.api.cards import StreamCard, refuse_inside
+from acclimate.api.export import Export, Folded, export
 from acclimate.api.resume import Saved, identity, restore
 from acclimate.api.rows import Row
 from acclimate.drift.auto.signature import signature
@@ -124,7 +125,19 @@ class Stream:
 
     def predict_batch(self, batch: "Batch") -> list[Row]:
         """As `predict`, on a batch that `Model.batches` has decoded."""
-        return self.model.answer(batch, self.adapter.infer, scores_of=self._read_scores)
+        return self.model.answer(batch, self.adapter.infer, scores_of=self._score_reader())
+
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        check: "Inputs | None" = None,
+        force: bool = False,
+        seed: int = 0,
+    ) -> Export:
+        """As `Model.export`, with the present state folded in. The file answers as `predict` does now."""
+        state = Folded(self.adapter, self._score_reader(), self._folder.path if self._folder else None)
+        return export(self.model, path, state, check, force=force, seed=seed)
 
     def reset(self) -> None:
         """Forget every image. The next save is a new version, so `rollback` can undo this."""
@@ -141,8 +154,9 @@ class Stream:
         # A method that trains on its own answers would make an unknown thing familiar.
         return unknown_scores(logits if self.adapter.keeps_scale else self.model.network.logits(images))
 
-    def _read_scores(self, images: "Tensor", logits: "Tensor") -> "Tensor":
-        return self._scores(images, logits) - self.relief
+    def _score_reader(self) -> "Callable[[Tensor, Tensor], Tensor]":
+        relief = self.relief  # It is read here, since an export can't trace that.
+        return lambda images, logits: self._scores(images, logits) - relief
 
     def _learn_scores(self, images: "Tensor", logits: "Tensor") -> "Tensor":
         scores = self._scores(images, logits)

@@ -2,7 +2,7 @@
 
 import json
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import pydantic
@@ -92,6 +92,10 @@ class Adapter(Generic[S]):
     def _predict(self, batch: Tensor) -> Tensor:
         return self.network(batch)
 
+    def _predictor(self) -> Callable[[Tensor], Tensor]:
+        """`_predict`, with any branch on the state taken beforehand."""
+        return self._predict
+
     def reset(self) -> None:
         """Forget the stream: the adapter is as new."""
         self.images = 0
@@ -144,6 +148,10 @@ class Adapter(Generic[S]):
                 return self.source(batch.new_zeros(1, *batch.shape[1:]))[:0]
             batch = batch.to(self.source.device)
             return self.source(batch) if self._example is None else self._predict(batch)
+
+    def predictor(self) -> Callable[[Tensor], Tensor]:
+        """`infer` as a function that `torch.export` can trace. It holds until the adapter next changes."""
+        return self.source if self._example is None else self._predictor()
 
     def state_dict(self) -> dict[str, Tensor]:
         """A copy of everything that learning has changed, on the CPU. It holds no images."""

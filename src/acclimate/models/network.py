@@ -142,7 +142,8 @@ class Network:
         self.trace(batch)
         if self.traced.squashed:
             return self.split(batch).logits
-        return self._logits(heads.unwrap(self.module(self.place(batch))), len(batch))
+        # Not `len`, which would fix the batch size of an export.
+        return self._logits(heads.unwrap(self.module(self.place(batch))), batch.shape[0])
 
     def _logits(self, output: Tensor, count: int) -> Tensor:
         if self.dense:
@@ -171,14 +172,14 @@ class Network:
 
         with head.register_forward_pre_hook(before), head.register_forward_hook(after):
             output = heads.unwrap(self.module(self.place(batch)))
-        logits = self._logits(seen["raw"] if self.traced.squashed else output, len(batch))
+        logits = self._logits(seen["raw"] if self.traced.squashed else output, batch.shape[0])
         if self.dense:
             return Output(
                 seen["features"].movedim(-1, 1).float(), seen["edited"].movedim(-1, 1).float(), logits
             )
         # A head that runs at every position, and is pooled afterwards, has the mean for its feature.
         features, edited = (
-            value.reshape(len(batch), -1, value.shape[-1]).float().mean(1)
+            value.reshape(batch.shape[0], -1, value.shape[-1]).float().mean(1)
             for value in (seen["features"], seen["edited"])
         )
         return Output(features, edited, logits)

@@ -7,7 +7,7 @@ with no moments to go by gets `filters` instead. Under drift, unsure images get 
 segmenter's frames go to `dense`.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import MappingProxyType
 from typing import Any
 
@@ -93,11 +93,21 @@ class Auto(Adapter[AutoSettings]):
     def _predict(self, batch: Tensor) -> Tensor:
         if self._frames:
             return torch.cat([self._frames.predict(frame) for frame in batch.split(1)])
+        return self._predictor()(batch)
+
+    def _predictor(self) -> Callable[[Tensor], Tensor]:
+        if self._frames:
+            return self._frames.predict
         if not self._memory.counts.any():
-            return self.network(batch)
-        view = self._memory.look(signature(batch, self.normalization))
-        expected, _, shown = self._prepare(batch, view)
-        return self._corrector.read(shown, view, expected).logits
+            return self.network
+        read = self._corrector.reader()
+
+        def predict(batch: Tensor) -> Tensor:
+            view = self._memory.look(signature(batch, self.normalization))
+            expected, _, shown = self._prepare(batch, view)
+            return read(shown, view, expected)
+
+        return predict
 
     def _prepare(self, batch: Tensor, view: View) -> tuple[Tensor, Tensor | None, Tensor]:
         """The expected concentration, the evidence for the filters if they serve, and the images to run."""

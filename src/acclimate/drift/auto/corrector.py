@@ -7,7 +7,7 @@ And one class that has been corrected away looks varied, so it stays corrected. 
 again.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -57,10 +57,11 @@ class Corrector:
         self._network, self._scout = network, Scout(network, source, usual)
         self._largest = torch.zeros((), device=network.device)  # of the last batch's corrections
 
-    def read(self, batch: Tensor, view: View, expected: Tensor) -> Pass:
-        """Run `batch` by the sums, changing nothing."""
-        return self.realigner.run(
-            batch, view, self._risks(expected, self._scout.report(), None), together=False
+    def reader(self) -> Callable[[Tensor, View, Tensor], Tensor]:
+        """From a batch, its view and the expected κ to its logits by the sums, changing nothing."""
+        report = self._scout.report()
+        return lambda batch, view, expected: self.realigner.read(
+            batch, view, self._risks(expected, report, None)
         )
 
     def learn(self, batch: Tensor, view: View, expected: Tensor, generator: torch.Generator) -> Outcome:

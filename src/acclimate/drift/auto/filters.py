@@ -14,6 +14,7 @@ from torch import Tensor
 
 from acclimate.drift.auto.concentration import class_directions, directions
 from acclimate.drift.auto.memory import SLOTS, View
+from acclimate.drift.auto.rows import needed, on_rows
 from acclimate.drift.losses import energy
 from acclimate.images.views import Normalization
 from acclimate.models.network import Network
@@ -82,19 +83,16 @@ class Filters:
 
     def apply(self, batch: Tensor, on: Tensor) -> Tensor:
         """`batch` with the filters that are `on`, (N, filters), for each image."""
-        if not on.any():
+        if not needed(on):
             return batch
-        batch, rows = batch.to(torch.float32, memory_format=torch.contiguous_format, copy=True), on.any(1)
-        steps: list[Callable[[Tensor], Tensor]] = [denoise, sharpen]
-        if self._range is not None:
-            mean, deviation = self._range[:, None, :, None, None]
-            steps.append(lambda images: stretch(images, deviation))
-        for step, chosen in zip(steps, on.T, strict=False):
-            if chosen.any():
-                batch[chosen] = step(batch[chosen])
-        if self._range is not None:
-            batch[rows] = batch[rows].clamp_(-mean / deviation, (1 - mean) / deviation)
-        return batch
+        batch = on_rows(sharpen, on_rows(denoise, batch.float().contiguous(), on[:, 0]), on[:, 1])
+        if self._range is None:
+            return batch
+        mean, deviation = self._range[:, None, :, None, None]
+        batch = on_rows(lambda images: stretch(images, deviation), batch, on[:, 2])
+        return on_rows(
+            lambda images: images.clamp(-mean / deviation, (1 - mean) / deviation), batch, on.any(1)
+        )
 
     def learn(
         self, view: View, evidence: Tensor, logits: Tensor, run: Callable[[Tensor, Tensor], Tensor]

@@ -46,9 +46,9 @@ class View(NamedTuple):
         return self.weights * self.keep / (self.weights @ counts.clamp_min(0))[:, None].clamp_min(1e-20)
 
     def filled(self, sums: Tensor, least: float) -> Tensor:
-        """The first image's share of `sums`, whose column 0 counts. The stream's tops it up to `least`."""
-        own, stream = self.weights[0] @ sums, sums[-1]
-        return own + stream * ((least - own[0]).clamp_min(0) / stream[0].clamp_min(least))
+        """Each image's share of `sums`, whose column 0 counts. The stream's tops it up to `least`."""
+        own, stream = self.weights[:-1] @ sums, sums[-1]
+        return own + stream * ((least - own[:, :1]).clamp_min(0) / stream[0].clamp_min(least))
 
     def join(self, sums: Tensor, values: Tensor) -> Tensor:
         """The (slots, D) `sums` after the images have added their (N, D) `values`."""
@@ -65,7 +65,7 @@ class Memory:
 
     def look(self, looks: Tensor) -> View:
         """The view of images that only read."""
-        members = looks.new_zeros(SLOTS + 1, len(looks))
+        members = looks.new_zeros(SLOTS + 1, looks.shape[0])
         weights = _weights(_distances(looks, self.centres))
         return View(weights, members, torch.ones_like(self.counts), self.counts, self.centres, self.trend)
 

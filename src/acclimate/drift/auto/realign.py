@@ -12,6 +12,7 @@ from torch import Tensor
 
 from acclimate.drift.auto.layers import Site, editing, moments
 from acclimate.drift.auto.memory import SLOTS, View
+from acclimate.drift.auto.rows import needed
 from acclimate.drift.auto.shrinkage import Belief, Layout, believe
 from acclimate.drift.batchnorm import EPSILON
 from acclimate.models.network import Network
@@ -78,6 +79,12 @@ class Realigner:
             self._together(batch, view, risks) if together else self._by_sums(self._all, batch, view, risks)
         )
 
+    def read(self, batch: Tensor, view: View, risks: Tensor) -> Tensor:
+        """The logits of `batch`, corrected by the sums alone. Nothing is measured."""
+        corrections = self._plan(self._all, view, risks)[1] if self._all else {}
+        with editing(corrections, lambda site, values: correct(values, *corrections[site])):
+            return self._network(batch)
+
     def again(self, batch: Tensor, first: Pass, chosen: Tensor, depth: int | None = None) -> Tensor:
         """The logits of views of `first`'s `chosen` images, under the first `depth` of their corrections."""
 
@@ -90,18 +97,21 @@ class Realigner:
         with editing([site for site in self._sites[:depth] if site in first.corrections], edit):
             return self._network(batch)
 
-    def _by_sums(self, span: _Span, batch: Tensor, view: View, risks: Tensor) -> Pass:
+    def _plan(self, span: _Span, view: View, risks: Tensor) -> tuple[Belief, Corrections]:
         pooled = (view.earlier() @ self.sums).split_with_sizes(self._columns, 1)
         belief = believe(span.layout, pooled[0], pooled[1], pooled[2], risks, 0.0)
+        if not needed(belief.size):
+            return belief, {}
+        gains, offsets = (each.split_with_sizes(self._widths, 1) for each in span.correction(belief))
+        return belief, dict(zip(self._sites, zip(gains, offsets, strict=True), strict=True))
+
+    def _by_sums(self, span: _Span, batch: Tensor, view: View, risks: Tensor) -> Pass:
+        belief, corrections = self._plan(span, view, risks)
         size, measured = float(belief.size.mean()), []
-        corrections: Corrections = {}
-        if size:
-            gains, offsets = (each.split_with_sizes(self._widths, 1) for each in span.correction(belief))
-            corrections.update(zip(self._sites, zip(gains, offsets, strict=True), strict=True))
 
         def edit(site: Site, values: Tensor) -> Tensor:
             measured.append(moments(values))
-            return correct(values, *corrections[site]) if size else values
+            return correct(values, *corrections[site]) if corrections else values
 
         with editing(self._sites, edit):
             logits = self._network(batch)

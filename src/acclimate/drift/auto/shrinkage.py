@@ -39,6 +39,9 @@ class Layout:
         """From one value a channel to each site's mean."""
         if self._single:
             return values.mean(1, keepdim=True)
+        if torch.compiler.is_exporting():  # ONNX has no reduction by segments.
+            sites = torch.arange(len(self._widths), device=values.device)
+            return values @ (self._owners[:, None] == sites).float() / self._widths
         lengths = self._widths.expand(len(values), -1).contiguous()
         return torch.segment_reduce(values, "mean", lengths=lengths, axis=1, unsafe=True)
 
@@ -121,4 +124,7 @@ def _trust(shift: Tensor, explained: Tensor) -> Tensor:
 
 def _gate(shift: Tensor, explained: Tensor) -> Tensor:
     """Nothing is corrected before the first site at which the whole stream has shifted beyond doubt."""
-    return _trust(shift, explained + _FLOOR).mul_(2).clamp_max_(1).cummax(0).values
+    opened = _trust(shift, explained + _FLOOR).mul_(2).clamp_max_(1)
+    if torch.compiler.is_exporting():  # ONNX has no running maximum.
+        return opened.expand(len(opened), -1).tril().amax(1)
+    return opened.cummax(0).values

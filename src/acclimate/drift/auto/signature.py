@@ -6,6 +6,7 @@ brightness. Each number is in units of its usual spread among photographs taken 
 
 from functools import lru_cache
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -27,7 +28,7 @@ def signature(batch: Tensor, normalization: Normalization | None) -> Tensor:
     grey = grey - level
     variance = grey.square().mean((1, 2))[:, None] + 1e-8
     window, bands = _filters(*grey.shape[1:], grey.device)
-    power = torch.view_as_real(torch.fft.rfft2(grey * window, norm="forward")).square().flatten(1) @ bands
+    power = _spectrum(grey * window).square().flatten(1) @ bands
     slopes = (power / variance + 1e-7).log().diff()
     # Without the normalisation there is no scale on which to judge brightness.
     scale = 0.0 if normalization is None else sum(normalization[1]) / len(normalization[1])
@@ -37,6 +38,18 @@ def signature(batch: Tensor, normalization: Normalization | None) -> Tensor:
         level[:, 0] * (scale / _BRIGHTNESS_SPREAD),
     )
     return torch.cat(parts, 1)
+
+
+def _spectrum(grey: Tensor) -> Tensor:
+    """The real and imaginary parts, (N, H, W // 2 + 1, 2), of the Fourier transform of (N, H, W) images."""
+    if not torch.compiler.is_exporting():
+        return torch.view_as_real(torch.fft.rfft2(grey, norm="forward"))
+    # Every runtime has fast matrix products, and few have a fast transform of any size.
+    height, width = grey.shape[1:]
+    down, across = np.fft.fft(np.eye(height), norm="forward"), np.fft.rfft(np.eye(width), norm="forward")
+    a, b, c, d = (grey.new_tensor(each) for each in (down.real, down.imag, across.real, across.imag))
+    real, imaginary = grey @ c, grey @ d
+    return torch.stack([a @ real - b @ imaginary, a @ imaginary + b @ real], 3)
 
 
 @lru_cache(maxsize=4)

@@ -17,6 +17,7 @@ from acclimate.drift.auto.dense.looks import SecondLook, expose, exposure, smoot
 from acclimate.drift.auto.dense.shifts import SHARES, Run, Shifts
 from acclimate.drift.auto.dense.trials import Treatment, Trials
 from acclimate.drift.auto.memory import Memory, View
+from acclimate.drift.auto.rows import needed, on_rows
 from acclimate.drift.auto.signature import signature
 from acclimate.images.views import Normalization
 from acclimate.models.adapter import prefixed
@@ -40,12 +41,14 @@ class Frames:
         self._layout = Layout(network.num_classes, network.device)
         self._second = SecondLook(network.num_classes, network.device)
 
-    def predict(self, frame: Tensor) -> Tensor:
-        """The logits of a (1, C, H, W) `frame` by the sums alone."""
-        view, power = self._memory.look(self._look(frame)), exposure(frame, self._normalization)
-        treatment = self._trials.choose(view, power)
-        logits = self._shifts.run(self._shown(frame, treatment, power), view, treatment, own=False).logits
-        return self._layout.apply(logits, view) if self._trials.is_severe(view) else logits
+    def predict(self, frames: Tensor) -> Tensor:
+        """The logits of (N, C, H, W) `frames` by the sums alone."""
+        view, power = self._memory.look(self._look(frames)), exposure(frames, self._normalization)
+        exposed, level = self._trials.treatments(view, power)
+        logits = self._shifts.read(self._treated(frames, exposed, level, power), view, exposed, level)
+        if not needed(severe := self._trials.is_severe(view)):
+            return logits
+        return self._layout.apply(logits, view).where(severe[:, None, None, None], logits)
 
     def learn(self, frame: Tensor, effort: float, *, mirror: bool) -> tuple[Tensor, float]:
         """The logits of `frame`, and the size of the correction that it got."""
@@ -88,13 +91,17 @@ class Frames:
         looks = signature(frame, self._normalization)
         return looks * looks.new_tensor(_KEENNESS)
 
-    def _shown(self, frame: Tensor, treatment: Treatment, power: float) -> Tensor:
-        if treatment.exposed and self._normalization:
-            frame = expose(frame, self._normalization, power)
-        return smooth_grain(frame) if SHARES[treatment.level] == 1 else frame
+    def _shown(self, frame: Tensor, treatment: Treatment, power: Tensor) -> Tensor:
+        exposed, level = (torch.tensor([each], device=frame.device) for each in treatment)
+        return self._treated(frame, exposed, level, power)
+
+    def _treated(self, frames: Tensor, exposed: Tensor, level: Tensor, power: Tensor) -> Tensor:
+        if self._normalization and needed(exposed):
+            frames = expose(frames, self._normalization, power).where(exposed[:, None, None, None], frames)
+        return on_rows(smooth_grain, frames, level == SHARES.index(1))
 
     def _run(self, shown: Tensor, view: View, treatment: Treatment) -> Run:
-        run = self._shifts.run(shown, view, treatment, own=True)
+        run = self._shifts.run(shown, view, treatment)
         if treatment.level:
             self._shifts.add(view, treatment, run)
         else:
@@ -108,7 +115,7 @@ class Frames:
         second = self._run(shown.flip(-1) if mirror else shown, view, other).logits
         gain = sureness(second) - sureness(first)
         self._trials.record(view, used, other, gain)
-        broken = not other.level and self._trials.is_severe(view)
+        broken = not other.level and bool(self._trials.is_severe(view))
         return (
             self._second.join(first, second.flip(-1)) if mirror and not broken and gain > -_WORSE else first
         )

@@ -24,12 +24,15 @@ class Layout:
         self._sums = torch.zeros(SLOTS + 1, classes * _GRID[0] * _GRID[1], device=device)
 
     def apply(self, logits: Tensor, view: View) -> Tensor:
-        """(1, C, h, w) `logits` with the prior added."""
+        """(N, C, h, w) `logits` with the prior added."""
         own = _coarse(logits)
-        usual = (view.weights[0] @ self._sums).view_as(own)
-        ours, theirs = ((each - each.mean((2, 3), keepdim=True)).flatten() for each in (own, usual))
+        usual = (view.weights[:-1] @ self._sums).view_as(own)
+        ours, theirs = (
+            F.normalize((each - each.mean((2, 3), keepdim=True)).flatten(1), eps=1e-8)
+            for each in (own, usual)
+        )
         low, high = _AGREED
-        weight = ((F.cosine_similarity(ours, theirs, dim=0) - low) / (high - low)).clamp(0, 1)
+        weight = (((ours * theirs).sum(1) - low) / (high - low)).clamp(0, 1)[:, None, None, None]
         usual = usual + _FLOOR * (1 + usual.sum(1, keepdim=True))
         prior = weight * (usual / usual.mean((2, 3), keepdim=True)).log()
         return logits + F.interpolate(prior, logits.shape[2:], mode="bilinear")

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from acclimate.drift.auto.rows import on_rows
 from acclimate.images.views import Normalization
 
 _BRIGHTNESS = 0.42  # of a typical photograph
@@ -17,35 +18,44 @@ _SURE = 0.8
 _KEPT = 0.98  # of the mirror's record, at each look
 
 
-def exposure(frame: Tensor, normalization: Normalization | None) -> float:
-    """The power that takes the frame's mean to a photograph's. It is 1 if that is near, or can't be known."""
-    if normalization is None or not frame.is_floating_point():
-        return 1.0
-    mean, std = (torch.tensor(values, device=frame.device) for values in normalization)
-    level = float((frame.float().mean((0, 2, 3)) * std + mean).mean().clamp(0.01, 0.99))
-    power = min(max(math.log(_BRIGHTNESS) / math.log(level), _POWERS[0]), _POWERS[1])
-    return 1.0 if 1 / _NEAR < power < _NEAR else power
+def exposure(frames: Tensor, normalization: Normalization | None) -> Tensor:
+    """The power, (N,), that takes each frame's mean to a photograph's: 1 if that is near, or is not known."""
+    if normalization is None or not frames.is_floating_point():
+        return torch.ones(len(frames), device=frames.device)
+    mean, std = (torch.tensor(values, device=frames.device) for values in normalization)
+    level = (frames.float().mean((2, 3)) * std + mean).mean(1).clamp(0.01, 0.99)
+    power = (math.log(_BRIGHTNESS) / level.log()).clamp(*_POWERS)
+    return power.masked_fill((power > 1 / _NEAR) & (power < _NEAR), 1)
 
 
-def expose(frame: Tensor, normalization: Normalization, power: float) -> Tensor:
-    """`frame` with its pixels, from 0 to 1, raised to `power`."""
-    mean, std = (frame.new_tensor(values).view(1, -1, 1, 1) for values in normalization)
-    return torch.addcmul(mean, frame, std).clamp_(0, 1).pow_(power).sub_(mean).div_(std)
+def expose(frames: Tensor, normalization: Normalization, power: Tensor) -> Tensor:
+    """`frames` with their pixels, from 0 to 1, raised to each one's `power`."""
+    mean, std = (frames.new_tensor(values).view(1, -1, 1, 1) for values in normalization)
+    return torch.addcmul(mean, frames, std).clamp_(0, 1).pow_(power[:, None, None, None]).sub_(mean).div_(std)
 
 
-def smooth_grain(frame: Tensor) -> Tensor:
-    """A noisy `frame` under a binomial blur of σ = 1 pixel, and any other as it is."""
-    if min(frame.shape[2:]) < 2 * _STRIDE or not frame.is_floating_point():
-        return frame
-    blocks = frame.unfold(2, 2, _STRIDE).unfold(3, 2, _STRIDE).float().mean(1)
+def smooth_grain(frames: Tensor) -> Tensor:
+    """The noisy `frames` under a binomial blur of σ = 1 pixel, and the others as they are."""
+    if min(frames.shape[2:]) < 2 * _STRIDE or not frames.is_floating_point():
+        return frames
+    blocks = frames.unfold(2, 2, _STRIDE).unfold(3, 2, _STRIDE).float().mean(1)
     # The median passes over edges. For pure noise, this difference has one of 1.35 deviations.
-    if blocks.diff(dim=-1).diff(dim=-2).abs().median() / 1.35 <= _GRAINY * blocks.std():
-        return frame
-    frame = F.pad(frame, (2, 2, 2, 2), mode="replicate")
+    noise = _median(blocks.diff(dim=-1).diff(dim=-2).abs().flatten(1)) / 1.35
+    return on_rows(_blur, frames, noise > _GRAINY * blocks.flatten(1).std(1))
+
+
+def _median(rows: Tensor) -> Tensor:
+    if torch.compiler.is_exporting():  # ONNX has none.
+        return rows.topk((rows.shape[1] + 1) // 2, largest=False).values[:, -1]
+    return rows.median(1).values
+
+
+def _blur(frames: Tensor) -> Tensor:
+    frames = F.pad(frames, (2, 2, 2, 2), mode="replicate")
     for axis in (2, 3) * 4:
-        length = frame.shape[axis] - 1
-        frame = frame.narrow(axis, 0, length) + frame.narrow(axis, 1, length)
-    return frame / 256
+        length = frames.shape[axis] - 1
+        frames = frames.narrow(axis, 0, length) + frames.narrow(axis, 1, length)
+    return frames / 256
 
 
 def sureness(logits: Tensor) -> float:

@@ -6,6 +6,7 @@ last few frames that look like it. They depend on what was done before them, so 
 
 from collections.abc import Mapping
 from itertools import accumulate
+from math import prod
 from statistics import fmean
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from acclimate.drift.auto.dense.trials import Treatment
 from acclimate.drift.auto.layers import Site, editing, find_sites, references, trusted
 from acclimate.drift.auto.memory import SLOTS, View
 from acclimate.drift.auto.realign import Corrections, correct
+from acclimate.drift.auto.rows import needed
 from acclimate.drift.batchnorm import EPSILON, FEWEST_PIXELS, channel_shifts, frame_moments
 from acclimate.models.network import Network
 
@@ -70,24 +72,45 @@ class Shifts:
         found = [float(sizes[self._columns[site]].mean()) for site in run.moments]
         return fmean(found[: -(-len(found) // 2)]), fmean(found[3 * len(found) // 4 :])
 
-    def run(self, frame: Tensor, view: View, treatment: Treatment, *, own: bool) -> Run:
-        """Run `frame`, realigned by the sums and, with `own`, by its own moments too."""
-        sums = self._sums[treatment._replace(level=max(treatment.level, 1))]
-        past = view.weights[0] @ sums if own else view.filled(sums, _FEWEST)
-        count = float(past[0]) + own
-        share = SHARES[treatment.level] if count > 0.01 else 0.0
-        means, squares = (past[1:] / max(count, 0.01)).view(2, (len(past) - 1) // 2)
+    def read(self, frames: Tensor, view: View, exposed: Tensor, level: Tensor) -> Tensor:
+        """The logits of N `frames`, each realigned by the sums alone, as its own treatment says."""
+        if not (self.able and needed(level)):
+            return self._network(frames)
+        past = torch.stack(
+            [
+                view.filled(sums, _FEWEST)
+                * ((exposed if each.exposed else ~exposed) & (level == each.level))[:, None]
+                for each, sums in self._sums.items()
+            ]
+        ).sum(0)
+        count = past[:, :1]
+        share = past.new_tensor(SHARES)[level][:, None] * (count > 0.01)
+        means, squares = (past[:, 1:] / count.clamp_min(0.01)).chunk(2, 1)
+        gain, offset = _correction(torch.cat(list(self._source.values()), 1), means, squares, share)
+
+        def edit(site: Site, values: Tensor) -> Tensor:
+            columns = self._columns[site]
+            return values if _too_small(values) else correct(values, gain[:, columns], offset[:, columns])
+
+        with editing(self._source, edit):
+            return self._network(frames)
+
+    def run(self, frame: Tensor, view: View, treatment: Treatment) -> Run:
+        """Run `frame`, realigned by the sums and by its own moments."""
+        past = view.weights[0] @ self._sums[treatment._replace(level=max(treatment.level, 1))]
+        count, share = float(past[0]) + 1, SHARES[treatment.level]
+        means, squares = (past[1:] / count).view(2, (len(past) - 1) // 2)
         moments: dict[Site, tuple[Tensor, Tensor]] = {}
         corrections: Corrections = {}
 
         def edit(site: Site, values: Tensor) -> Tensor:
-            if values[:, 0].numel() < FEWEST_PIXELS:
+            if _too_small(values):
                 return values
             mean, variance = moments[site] = frame_moments(values)
             if not share:
                 return values
-            square = squares[self._columns[site]].add(variance.addcmul(mean, mean), alpha=own / count)
-            mean = means[self._columns[site]].add(mean, alpha=own / count)
+            square = squares[self._columns[site]].add(variance.addcmul(mean, mean), alpha=1 / count)
+            mean = means[self._columns[site]].add(mean, alpha=1 / count)
             corrections[site] = _correction(self._source[site], mean, square, share)
             return correct(values, *corrections[site])
 
@@ -109,8 +132,14 @@ class Shifts:
         return {f"sums.{int(exposed)}.{level}": sums for (exposed, level), sums in self._sums.items()}
 
 
-def _correction(source: Tensor, mean: Tensor, square: Tensor, share: float) -> tuple[Tensor, Tensor]:
+def _too_small(values: Tensor) -> bool:
+    return prod(values.shape[2:]) < FEWEST_PIXELS
+
+
+def _correction(source: Tensor, mean: Tensor, square: Tensor, share: Tensor | float) -> tuple[Tensor, Tensor]:
+    """The (N, C, 1, 1) gain and offset, from the moments of one frame or of N frames."""
     variance = square.addcmul(mean, mean, value=-1).clamp_min_(0).add_(EPSILON)
-    gain = (source[1] + EPSILON).div_(variance).pow_(share / 2).clamp_max_(_MOST_GAIN)
+    gain = ((source[1] + EPSILON) / variance).pow_(share / 2).clamp_max_(_MOST_GAIN)
     offset = source[0].addcmul(gain, source[0].lerp(mean, share), value=-1)
-    return gain.view(1, -1, 1, 1), offset.view(1, -1, 1, 1)
+    shape = -1, source.shape[1], 1, 1
+    return gain.view(shape), offset.view(shape)

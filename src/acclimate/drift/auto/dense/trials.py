@@ -62,23 +62,28 @@ class Trials:
         values[0, 2 * switch], values[0, 2 * switch + 1] = 1, gain if second > first else -gain
         self._gains = torch.addmm(self._gains, view.members, values)
 
-    def is_severe(self, view: View) -> bool:
-        """Whether frames like this one are shifted too far, at every depth, for their scenes to explain."""
-        return not self._blind and min(self._mean_shifts(view)) > _SEVERE
+    def is_severe(self, view: View) -> Tensor:
+        """Whether frames like each one are shifted too far, at every depth, for their scenes to explain."""
+        return self._mean_shifts(view).amin(1) > (torch.inf if self._blind else _SEVERE)
 
     def shift(self, view: View) -> float:
         """The deep shift of frames like this one."""
-        return self._mean_shifts(view)[1]
+        return float(self._mean_shifts(view)[0, 1])
 
-    def choose(self, view: View, power: float) -> Treatment:
-        """The treatment of a frame whose exposure would be mended by `power`."""
-        exposed, half, full = (score > 0 for score, _ in self._scores(view))
-        level = 2 if self.is_severe(view) else half + (half and full) if self._is_shifted(view) else 0
-        return Treatment(exposed and power != 1, level)
+    def treatments(self, view: View, power: Tensor) -> tuple[Tensor, Tensor]:
+        """`exposed` and `level`, each (N,), of frames whose exposure would be mended by `power`."""
+        exposed, half, full = (self._scores(view)[0] > 0).unbind(1)
+        level = (half & self._is_shifted(view)).long() * (1 + full.long())
+        return exposed & (power != 1), level.masked_fill(self.is_severe(view), 2)
 
-    def propose(self, view: View, now: Treatment, power: float, *, mirror: bool) -> Treatment | None:
+    def choose(self, view: View, power: Tensor) -> Treatment:
+        """The treatment of a single frame."""
+        exposed, level = self.treatments(view, power)
+        return Treatment(bool(exposed), int(level))
+
+    def propose(self, view: View, now: Treatment, power: Tensor, *, mirror: bool) -> Treatment | None:
         """The treatment for a second look, if one is due. It is `now` where no switch is in doubt."""
-        shifted = self._is_shifted(view)
+        shifted = bool(self._is_shifted(view))
         if self._credit < 1 or not (shifted or power != 1):
             return None
         others = {0: now._replace(exposed=not now.exposed)} if power != 1 else {}
@@ -91,28 +96,27 @@ class Trials:
                 for level in (now.level - 1, now.level + 1)
                 if 0 <= level <= 2
             }
-        scores = self._scores(view)
-        doubts = [each for each in others if abs(scores[each][0]) < _SETTLED or scores[each][1] < _RECHECK]
+        scores, counts = (each[0].tolist() for each in self._scores(view))
+        doubts = [each for each in others if abs(scores[each]) < _SETTLED or counts[each] < _RECHECK]
         if not doubts and not (mirror and (shifted or now.exposed)):
             return None
         self._credit = self._credit - 1
-        return others[min(doubts, key=lambda switch: scores[switch][1])] if doubts else now
+        return others[min(doubts, key=lambda switch: counts[switch])] if doubts else now
 
     def tensors(self) -> dict[str, Tensor]:
         """The state."""
         return {"gains": self._gains, "shifts": self._shifts, "credit": self._credit}
 
-    def _is_shifted(self, view: View) -> bool:
-        return self._blind or self._mean_shifts(view)[1] > _MILD
+    def _is_shifted(self, view: View) -> Tensor:
+        return self._mean_shifts(view)[:, 1] > (-torch.inf if self._blind else _MILD)
 
-    def _mean_shifts(self, view: View) -> tuple[float, float]:
-        count, shallow, deep = view.filled(self._shifts, 1).tolist()
-        return shallow / (count + 0.2), deep / (count + 0.2)
+    def _mean_shifts(self, view: View) -> Tensor:
+        """The shallow and the deep one, (N, 2)."""
+        sums = view.filled(self._shifts, 1)
+        return sums[:, 1:] / (sums[:, :1] + 0.2)
 
-    def _scores(self, view: View) -> list[tuple[float, float]]:
-        """For each switch, by how many standard errors it clears its bar, and its number of trials."""
-        scores = []
-        for sums, bar in zip(self._gains.split(2, 1), _BARS, strict=True):
-            count, total = view.filled(sums, _RECHECK - 1).tolist()
-            scores.append(((total - bar * (count + 1)) / (_NOISE * (count + 1) ** 0.5), count))
-        return scores
+    def _scores(self, view: View) -> tuple[Tensor, Tensor]:
+        """By how many standard errors each switch clears its bar, and its number of trials: each (N, 3)."""
+        sums = [view.filled(each, _RECHECK - 1) for each in self._gains.split(2, 1)]
+        count, total = torch.stack(sums, 1).unbind(2)
+        return (total - total.new_tensor(_BARS) * (count + 1)) / (_NOISE * (count + 1).sqrt()), count
