@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import astuple, dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
@@ -73,6 +73,26 @@ class Tally:
         return overlap.mean_iou(self.frozen_pixels)
 
 
+class MaskScore(NamedTuple):
+    """How one frame's masks meet its true mask."""
+
+    ignored: float  # a share of the pixels
+    pixels: overlap.Counts
+    frozen_pixels: overlap.Counts | int
+
+
+def score_masks(row: Row, classes: int, ignore: Collection[int]) -> MaskScore | None:
+    """None unless `row` has a mask and a true mask."""
+    if not classes or row.mask is None or row.true_mask is None:
+        return None
+    truth = overlap.true_classes(row.true_mask, classes, ignore)
+    return MaskScore(
+        float((truth == overlap.IGNORED).mean()),
+        overlap.count(row.mask, truth, classes),
+        0 if row.frozen_mask is None else overlap.count(row.frozen_mask, truth, classes),
+    )
+
+
 class Summary:
     """Takes a run's rows as they come. Positions count answered images, as the adapter's events do.
 
@@ -107,18 +127,22 @@ class Summary:
 
     def add(self, rows: Iterable[Row]) -> None:
         for row in rows:
-            if row.label is None:
-                self.failed += 1
-                if len(self.failures) < _MAX_FAILURES:
-                    self.failures.append(row)
-                continue
-            if row.unmatched_label:
-                self.unmatched += 1
-                self.unmatched_example = self.unmatched_example or row.unmatched_label
-            self.predicted[row.label] += 1
-            self._open_bin().add(row)
-            if row.mask is not None:
-                self._add_masks(row, self.bins[-1])
+            self.add_scored(row, score_masks(row, len(self.classes), self.ignore))
+
+    def add_scored(self, row: Row, score: MaskScore | None) -> None:
+        """Take a row whose masks have been scored, and may since have gone to a file."""
+        if row.label is None:
+            self.failed += 1
+            if len(self.failures) < _MAX_FAILURES:
+                self.failures.append(row)
+            return
+        if row.unmatched_label:
+            self.unmatched += 1
+            self.unmatched_example = self.unmatched_example or row.unmatched_label
+        self.predicted[row.label] += 1
+        self._open_bin().add(row)
+        if row.mask is not None or row.mask_path is not None:
+            self._add_masks(row, score, self.bins[-1])
 
     def to_dict(self) -> dict[str, Any]:
         """The summary as JSON. Accuracies, rates and IoUs are from 0 to 1."""
@@ -149,7 +173,7 @@ class Summary:
         values = {value for mask in masks if mask is not None for value in np.unique(mask).tolist()}
         return [name for index, name in enumerate(self.classes) if index in values]
 
-    def _add_masks(self, row: Row, tally: Tally) -> None:
+    def _add_masks(self, row: Row, score: MaskScore | None, tally: Tally) -> None:
         if self._frames % self._spacing == 0:
             self.samples.append(row)
             if len(self.samples) > _MAX_SAMPLES:
@@ -158,15 +182,11 @@ class Summary:
         if row.mask_problem:
             self.bad_masks += 1
             self.bad_mask_example = self.bad_mask_example or row.mask_problem
-        if self.classes and row.mask is not None and row.true_mask is not None:
-            truth = overlap.true_classes(row.true_mask, len(self.classes), self.ignore)
-            self._ignored += float((truth == overlap.IGNORED).mean())
+        if score is not None:
+            self._ignored += score.ignored
             tally.masked += 1
-            tally.pixels = tally.pixels + overlap.count(row.mask, truth, len(self.classes))
-            if row.frozen_mask is not None:
-                tally.frozen_pixels = tally.frozen_pixels + overlap.count(
-                    row.frozen_mask, truth, len(self.classes)
-                )
+            tally.pixels = tally.pixels + score.pixels
+            tally.frozen_pixels = tally.frozen_pixels + score.frozen_pixels
 
     def _mask_totals(self, total: Tally) -> dict[str, Any]:
         def by_class(counts: overlap.Counts | int) -> dict[str, float | None] | None:

@@ -1,6 +1,7 @@
 """Write rows as they come, and refuse outputs that would destroy something."""
 
 import csv
+import hashlib
 import io
 import json
 import os
@@ -9,7 +10,7 @@ import sys
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, BinaryIO, Literal
+from typing import IO, Any, Literal
 
 from acclimate.api.rows import EXTRA_FIELDS, FIELDS, Row
 from acclimate.errors import AcclimateError
@@ -46,14 +47,19 @@ class RowWriter:
     """Writes UTF-8 rows to `path`, or to standard output. Nothing is touched before the first row.
 
     The format "json" is one object: the rows under "rows", then the fields that `finish` is given. `extra`
-    names those of `EXTRA_FIELDS` that some row will fill, since a CSV header can't wait to see.
+    names those of `EXTRA_FIELDS` that some row will fill, since a CSV header can't wait to see. `file`
+    is `path`, opened by the caller.
     """
 
-    def __init__(self, path: Path | None, form: Format, extra: Collection[str] = ()) -> None:
+    def __init__(
+        self, path: Path | None, form: Format, extra: Collection[str] = (), file: IO[bytes] | None = None
+    ) -> None:
+        self.digest = hashlib.sha256()  # of what has been written
         self._columns = (*FIELDS, *(name for name in EXTRA_FIELDS if name in extra))
         self._path = path
         self._form = form
-        self._file: BinaryIO | None = None
+        self._file = file
+        self._begun = False
         self._opened = ExitStack()
 
     def __enter__(self) -> "RowWriter":
@@ -64,7 +70,7 @@ class RowWriter:
 
     def write(self, rows: Sequence[Row]) -> None:
         """Write whole rows, and flush them."""
-        first = self._file is None
+        first, self._begun = not self._begun, True
         if self._form == "csv":
             text = io.StringIO()
             cells = [_cells(row, self._columns) for row in rows]
@@ -82,17 +88,19 @@ class RowWriter:
         self._put("\n], " + json.dumps(summary).removeprefix("{") + "\n")
 
     def _put(self, text: str) -> None:
+        data = text.encode("utf-8", "backslashreplace")
+        self.digest.update(data)
         try:
             if self._file is None:
                 self._file = self._open()
-            self._file.write(text.encode("utf-8", "backslashreplace"))
+            self._file.write(data)
             self._file.flush()
         except BrokenPipeError:
             raise
         except OSError as error:
             raise cannot_write(self._path or Path("standard output"), error) from error
 
-    def _open(self) -> BinaryIO:
+    def _open(self) -> IO[bytes]:
         if self._path is None:
             return sys.stdout.buffer
         self._path.parent.mkdir(parents=True, exist_ok=True)

@@ -9,6 +9,7 @@ import typer
 from acclimate.cli import options
 from acclimate.cli.session import Run
 from acclimate.drift import METHODS
+from acclimate.errors import AcclimateError
 
 
 class RowFormat(StrEnum):
@@ -86,13 +87,33 @@ def adapt(
     save_every: Annotated[
         float, typer.Option(min=0, metavar="SECONDS", help="How often the state is saved during the run.")
     ] = 60,
+    streams: Annotated[
+        bool, typer.Option("--streams", help="Make each sub-folder of INPUT a stream. A rerun resumes.")
+    ] = False,
+    ray: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Spread --streams over this Ray cluster.")
+    ] = None,
+    cores: Annotated[
+        int | None,
+        typer.Option(min=1, max=1024, metavar="N", help="Cores for each of --streams. Default: as here."),
+    ] = None,
     factory: options.FactoryName = None,
     device: options.Device = "auto",
     seed: options.Seed = 0,
 ) -> None:
     """Classify or segment images in order, adapting to them without labels."""
     chosen = options.parse_settings(settings)
-    run = Run(inputs, every, out, form.value, report, masks, true_masks, ignore or [], state, force, as_json)
+    given = (inputs, every, out, form.value, report, masks, true_masks, ignore or [], state, force, as_json)
+    if streams:
+        from acclimate.api.many.job import Learning
+        from acclimate.cli.streams import StreamsRun
+
+        many = StreamsRun(*given, ray, cores)
+        learning = Learning(method, chosen, seed, batch_size, save_every)
+        many.finish(many.adapt(model, device, factory, learning))
+    if ray is not None or cores is not None:
+        raise AcclimateError("--ray and --cores share out many streams. Add --streams, or leave them out.")
+    run = Run(*given)
     loaded = run.load(model, device, factory)
     with loaded.stream(state, method, seed=seed, save_every=save_every, read_only=False, **chosen) as stream:
         batches = stream.iter_adapt(run.items(), batch_size=batch_size, compare=True)

@@ -43,7 +43,8 @@ class Run:
         from acclimate.images.inputs import overview
 
         self._total, self._fields = overview(self.inputs, every=self.every)
-        check_outputs(self.out, self.report, self.inputs, force=self.force)
+        check_outputs(self.out, None, self.inputs, force=self._may_replace_rows())
+        check_outputs(None, self.report, self.inputs, force=self.force)
         from acclimate.api.model import load
 
         self._model = load(name, device=device, factory=factory)
@@ -61,8 +62,8 @@ class Run:
         self, title: str, batches: Iterator[list["Row"]], adapter: "Adapter[Any] | None"
     ) -> "Summary":
         """Write every batch, or stop after the one in hand when interrupted."""
+        from acclimate.api.masks import MaskWriter
         from acclimate.api.summary import Summary
-        from acclimate.cli.masks import MaskWriter
         from acclimate.cli.output import RowWriter
 
         summary = Summary(self._model.card.name, adapter, classes=self._model.classes, ignore=self.ignore)
@@ -112,6 +113,12 @@ class Run:
         chosen = self.out.suffix.lower().lstrip(".") if self.out else self.stdout_format
         return "jsonl" if chosen == "jsonl" else "csv"
 
+    def _may_replace_rows(self) -> bool:
+        return self.force
+
+    def _may_add_masks(self) -> bool:
+        return self.force
+
     def _plan_masks(self) -> None:
         from acclimate.cli.masks import check_folder, default_folder
         from acclimate.images.inputs import iter_entries, iter_files, overview
@@ -134,4 +141,5 @@ class Run:
             if kept is not None and self.masks.resolve().is_relative_to(kept.resolve()):
                 raise AcclimateError(f"'{self.masks}' is in '{kept}'. Name a place outside it with --masks.")
         named = [self.true_masks] if self.true_masks else []
-        check_folder(self.masks, chain(self.inputs, named, iter_files(entries())), force=self.force)
+        read = chain(self.inputs, named, iter_files(entries()))
+        check_folder(self.masks, read, force=self._may_add_masks())

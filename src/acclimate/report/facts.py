@@ -11,13 +11,16 @@ from acclimate.images.preprocess import Preprocessing
 Facts = list[tuple[str, str]]
 
 _SHOWN = 8
+_SHOWN_STREAMS = 24
 
 
 def run_facts(summary: Summary) -> Facts:
     """What `predict` or `adapt` did."""
     totals = summary.to_dict()
     facts = [("Model", summary.model)]
-    if totals["method"]:
+    if "streams" in totals:
+        facts.append(("Method", f"{totals['method']}, with a stream for each sub-folder"))
+    elif totals["method"]:
         facts.append(("Method", f"{totals['method']}, at image {totals['stream_images']:,} of its stream"))
     facts.append(("Images", f"{totals['images']:,}, of which {totals['failed']:,} failed"))
     facts += _listed("Failed", [f"{row.path}: {row.error}" for row in summary.failures[:3]])
@@ -33,7 +36,22 @@ def run_facts(summary: Summary) -> Facts:
         facts.append(("Not scored", unmatched))
     if totals["mean_confidence"] is not None:
         facts.append(("Confidence", f"{totals['mean_confidence']:.1%} on average"))
-    return facts + _adapter_facts(totals)
+    return facts + (_streams_facts(totals) if "streams" in totals else _adapter_facts(totals))
+
+
+def stream_line(totals: Mapping[str, Any]) -> str:
+    """How one of a run's several streams did."""
+    parts = [f"{totals['images']:,} images"]
+    if totals["failed"]:
+        parts.append(f"{totals['failed']:,} failed")
+    for title, score in (("accuracy", "accuracy"), ("mIoU", "miou")):
+        if totals.get(score) is not None:
+            parts.append(f"{title} {_change(totals[f'frozen_{score}'], totals[score])}")
+    if totals["unknown"] is not None:
+        parts.append(f"{totals['unknown_rate']:.1%} unknown")
+    if totals["mean_confidence"] is not None:
+        parts.append(f"confidence {totals['mean_confidence']:.1%}")
+    return "; ".join(parts)
 
 
 def folder_facts(content: Mapping[str, Any]) -> Facts:
@@ -57,6 +75,15 @@ def _change(frozen: float | None, adapted: float) -> str:
     if frozen is None:
         return f"{adapted:.1%}"
     return f"frozen {frozen:.1%}, adapted {adapted:.1%} ({100 * (adapted - frozen):+.1f} points)"
+
+
+def _streams_facts(totals: Mapping[str, Any]) -> Facts:
+    shown, rest = totals["streams"][:_SHOWN_STREAMS], len(totals["streams"]) - _SHOWN_STREAMS
+    width = max((len(each["stream"]) for each in shown), default=0)
+    lines = [f"{each['stream']:{width}}  {stream_line(each)}" for each in shown]
+    skipped = [f"{totals['skipped']:,} images, whose rows an earlier run made"] if totals["skipped"] else []
+    more = [f"{rest:,} more are in --json"] if rest > 0 else []
+    return _listed("Skipped", skipped) + _listed("Streams", lines + more)
 
 
 def _mask_facts(totals: Mapping[str, Any], problem: str | None) -> Facts:

@@ -1,0 +1,87 @@
+"""Write a segmenter's masks as files."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from acclimate.api.rows import Row
+from acclimate.api.scratch import Scratch
+from acclimate.errors import AcclimateError
+from acclimate.images.labels import fold_case
+from acclimate.images.masks import write_mask
+from acclimate.images.paths import MASKS_MARKER, is_output, printable
+from acclimate.store.atomic import cannot_write, make_folders, replacing
+
+_LONGEST_NAME = 200  # bytes, which leaves room for a number and the ending
+
+
+class MaskWriter:
+    """Writes each mask under its input's own relative path. A name that is taken gets -2, -3 and so on.
+
+    With `below`, that path starts in a sub-folder of this name.
+    """
+
+    def __init__(self, folder: Path, below: str = "") -> None:
+        self.folder = folder
+        self._below = below
+        self._uses = Scratch()
+        # A video's frames share one claim, so that the names of a long one take no room.
+        self._video: tuple[str, int, Path] | None = None
+
+    def __call__(self, row: Row) -> Row:
+        """Write the mask of `row`, if it has one. Returns the row with the file's path."""
+        if row.mask is None or row.mask_name is None:
+            return row
+        name = self._name(row, Path(*map(_plain, row.mask_name.parts)))
+        path = self.folder / self._below / name.with_name(f"{name.name}.png")
+        try:
+            mark_folder(self.folder)
+            if not path.parent.resolve().is_relative_to(self.folder.resolve()):
+                raise AcclimateError(f"'{path.parent}' is a link out of the masks' folder. Remove the link.")
+            make_folders(path.parent)
+            with replacing(path) as file:
+                write_mask(row.mask, file)
+        except OSError as error:
+            raise cannot_write(path, error) from error
+        return replace(row, mask_path=printable(path))
+
+    def replay(self, name: Path) -> None:
+        """Take the file name that an earlier run took for the image whose `mask_name` was `name`."""
+        self._claim(Path(*map(_plain, name.parts)))
+
+    def _name(self, row: Row, wanted: Path) -> Path:
+        if row.frame is None or row.box is not None:
+            return self._claim(
+                wanted if row.frame is None else wanted.parent.with_name("-".join(wanted.parts[-2:]))
+            )
+        same = self._video is not None and self._video[0] == row.path and self._video[1] < row.frame
+        folder = self._video[2] if self._video and same else self._claim(wanted.parent)
+        self._video = row.path, row.frame, folder
+        name = folder / wanted.name
+        # An image of that name may lie in a folder that is named like the video.
+        return self._claim(name) if _key(name) in self._uses else name
+
+    def _claim(self, wanted: Path) -> Path:
+        name = wanted
+        while _key(name) in self._uses:
+            self._uses[_key(wanted)] = number = self._uses.get(_key(wanted)) + 1
+            name = wanted.with_name(f"{wanted.name}-{number}")
+        self._uses[_key(name)] = 1
+        return name
+
+
+def mark_folder(folder: Path) -> None:
+    """Make `folder` one that holds Acclimate's masks, which no search for images enters."""
+    if not is_output(folder):
+        make_folders(folder)
+        (folder / MASKS_MARKER).touch()
+
+
+def _key(name: Path) -> str:
+    """Some file systems take names that differ only in case for one."""
+    return fold_case(name.as_posix())
+
+
+def _plain(part: str) -> str:
+    """A name that is neither hidden, nor too long, nor that of a folder which looks like a mask."""
+    text = printable(part).replace("\\", "_").encode()[:_LONGEST_NAME].decode(errors="ignore").lstrip(".")
+    return f"{text}_" if not text or text.lower().endswith(".png") else text
