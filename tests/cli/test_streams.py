@@ -73,9 +73,15 @@ def kill():
     raise Killed
 
 
+@pytest.fixture(scope="module")
+def model(timm_folder):
+    return acclimate.load(timm_folder, device="cpu")
+
+
 @pytest.fixture
-def run(cli, timm_folder):
-    """Adapts cams/, which has three sub-folders of five labelled images."""
+def run(cli, timm_folder, model, monkeypatch):
+    """Adapts cams/, which has three sub-folders of five labelled images. The model is loaded only once."""
+    monkeypatch.setattr("acclimate.api.model.load", lambda *_, **__: model)
     for number in range(15):
         draw(f"cams/{NAMES[number // 5]}/{('ant', 'bee')[number % 5 // 3]}/{number}.png", number)
 
@@ -279,7 +285,7 @@ def site(timm_folder, photos):
 def test_every_kind_of_model_resumes(cli, timm_folder, photos, monkeypatch, make):
     make(timm_folder, photos)
     words = ("adapt", "model", photos, "--streams", "--batch-size", 2, "--save-every", 0, "--out", "rows.csv")
-    break_at(monkeypatch, Stream, "save", 5, kill)
+    break_at(monkeypatch, Journal, "append", 4, kill)
     with pytest.raises(Killed):
         cli(*words)
     assert json.loads(cli(*words, "--json").stdout)["skipped"] == 6

@@ -153,8 +153,8 @@ class StreamsRun(Run):
         lost = [task.part for task in tasks if not task.done and task.part.name in self._record.written]
         if lost and not self.force:
             raise AcclimateError(
-                f"'{self.out}' has rows of the stream '{lost[0].stream}', but '{lost[0].state}' has not learnt "
-                "them. Restore that state, or make the stream's rows anew with --force."
+                f"'{self.out}' has rows of the stream '{lost[0].stream}', but '{lost[0].state}' has not "
+                "learnt them. Restore that state, or make the stream's rows anew with --force."
             )
         self._record.written = [task.part.name for task in tasks if task.done]
         return tasks

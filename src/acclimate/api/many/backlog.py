@@ -45,7 +45,7 @@ def survey(model: Model, part: Part) -> Task:
     items = (item for item, _ in backlog(model, journal))
     first = next(items, None)
     left = (first is not None) + sum(1 for _ in items)
-    return Task(part, journal.visit.rows, left, first and part.folder / first.relative)
+    return Task(part, journal.visit.rows, left, part.folder / first.relative if first else None)
 
 
 def backlog(model: Model, journal: Journal) -> Iterator[tuple[Item, Source]]:

@@ -1,5 +1,6 @@
 """Spread streams over a running Ray cluster. Rows, masks and states go through a shared file system."""
 
+import logging
 import os
 import re
 import socket
@@ -94,7 +95,7 @@ def connected(address: str) -> Iterator[None]:
             # Ray itself would go on trying for minutes.
             socket.create_connection((found["host"], int(found["port"])), _CONNECT_SECONDS).close()
             stack.callback(ray.shutdown)
-            ray.init(address, log_to_driver=False, logging_level="error")
+            ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
         except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
             raise AcclimateError(
                 f"Can't join a Ray cluster at {address} ({_last_line(error)}). Start one with `ray start`, "

@@ -46,7 +46,7 @@ class ResumeFolder:
 
     def relative(self, path: Path | None) -> str | None:
         """`path` as a record holds it, so that the data, the states and the rows can move together."""
-        return path and os.path.relpath(path.resolve(), self.path.parent.resolve())
+        return None if path is None else os.path.relpath(path.resolve(), self.path.parent.resolve())
 
     def read(self) -> Record | None:
         path = self.path / _RECORD
