@@ -85,7 +85,7 @@ def compare(content: bytes, answers: Answers, batches: Sequence[Tensor]) -> floa
 def _session(content: bytes) -> Any:
     # Unless told otherwise before it is imported, ONNX Runtime reports its use to its makers.
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    import onnxruntime
+    import onnxruntime  # type: ignore[import-untyped]
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = _SILENT, torch.get_num_threads()

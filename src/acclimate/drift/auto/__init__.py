@@ -91,7 +91,7 @@ class Auto(Adapter[AutoSettings]):
         )
 
     def _predict(self, batch: Tensor) -> Tensor:
-        if self._frames:
+        if self._frames:  # One at a time, so that each frame skips the steps that it doesn't need.
             return torch.cat([self._frames.predict(frame) for frame in batch.split(1)])
         return self._predictor()(batch)
 
