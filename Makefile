@@ -10,7 +10,7 @@ demo: $(VENV)/.has-demo
 	$(BIN)/acclimate demo
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -m "not real and not slow"
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m "not real and not slow" -n auto --maxprocesses 4 --dist loadfile
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

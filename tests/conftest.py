@@ -10,6 +10,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+# Some tests import ONNX Runtime themselves, and it reports its use unless told not to.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
 CLASSES = ["ant", "bee", "cat"]
 
 

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from acclimate.api.adapters import adapt
     from acclimate.api.creation import init
     from acclimate.api.learning.learner import Learner
-    from acclimate.api.model import load
+    from acclimate.api.loading import load
     from acclimate.api.sites.site import Site
 
 __version__ = "0.1.0"
@@ -19,7 +19,7 @@ __all__ = ["AcclimateError", "Learner", "Site", "__version__", "adapt", "init", 
 _HOMES = {
     "adapt": "adapters",
     "init": "creation",
-    "load": "model",
+    "load": "loading",
     "Learner": "learning.learner",
     "Site": "sites.site",
 }

@@ -17,7 +17,7 @@ from torch import nn
 import acclimate
 from acclimate import AcclimateError, Learner, drift, extras
 from acclimate.api import export_graph
-from acclimate.api.model import assemble
+from acclimate.api.loading import assemble
 from acclimate.drift.auto.dense.looks import exposure, smooth_grain
 from acclimate.drift.auto.signature import signature
 from acclimate.models.origin import Architecture, Source

@@ -23,9 +23,9 @@ from acclimate.api.folders import describe
 from acclimate.api.many.journal import Journal
 from acclimate.api.many.record import ResumeFolder
 from acclimate.api.scratch import Scratch
+from acclimate.api.states import States, name_problem
 from acclimate.api.stream import Stream
 from acclimate.cli.streams import stream_key
-from acclimate.server.states import States, name_problem
 
 NAMES = ["=Süd tor", "cam2", "cam10"]
 # It learns from every batch, so an image that is learnt twice, or not at all, shows in the rows.
@@ -81,7 +81,7 @@ def model(timm_folder):
 @pytest.fixture
 def run(cli, timm_folder, model, monkeypatch):
     """Adapts cams/, which has three sub-folders of five labelled images. The model is loaded only once."""
-    monkeypatch.setattr("acclimate.api.model.load", lambda *_, **__: model)
+    monkeypatch.setattr("acclimate.api.loading.load", lambda *_, **__: model)
     for number in range(15):
         draw(f"cams/{NAMES[number // 5]}/{('ant', 'bee')[number % 5 // 3]}/{number}.png", number)
 

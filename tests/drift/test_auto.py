@@ -123,7 +123,7 @@ def test_calibration_on_a_skewed_mix_lets_it_mend_drift_in_that_mix():
 
 
 def test_it_falls_back_when_adapting_harms_and_tries_again_later(monkeypatch):
-    monkeypatch.setattr(realign, "_correct", lambda values, gain, offset: values * gain.amin() ** -3)
+    monkeypatch.setattr(realign, "correct", lambda values, gain, offset: values * gain.amin() ** -3)
     images, adapter = 0.6 * toys.shuffled(1600, 0)[0], auto()
     for batch in images.split(64):
         logits = adapter(batch)

@@ -315,7 +315,7 @@ def test_gods_cache_changes_no_result():
 
 
 @pytest.mark.real
-def test_real_photos_are_learnt_and_clutter_is_unknown(real_data):
+def test_real_photos_are_learnt_and_clutter_is_unknown(real_data, tmp_path):
     data, learner = real_data("caltech101"), Learner("timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k")
     names = sorted(folder.name for folder in (data / "train").iterdir())[10:20]
     for task in (names[:5], names[5:6], names[6:]):
@@ -325,3 +325,8 @@ def test_real_photos_are_learnt_and_clutter_is_unknown(real_data):
     assert sum(row.label == row.truth for row in rows) / len(rows) > 0.9
     assert sum(not row.unknown for row in rows) / len(rows) > 0.85
     assert sum(row.unknown for row in learner.predict(data / "unknown")) > 75
+
+    for folder, stored in ((tmp_path / "light", False), (tmp_path / "whole", True)):
+        learner.save(folder, store_weights=stored)
+        assert Folder(folder).has("weights") == stored
+        assert acclimate.load(folder).predict(files) == learner.predict(files)

@@ -8,10 +8,10 @@ import pytest
 from fastapi.testclient import TestClient
 
 import acclimate
+from acclimate.api.states import States
 from acclimate.server.app import create_app
 from acclimate.server.run import open_fleet
 from acclimate.server.settings import Limits, Policy
-from acclimate.server.states import States
 
 
 class Client(TestClient):

@@ -12,8 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageFile
 
+from acclimate.api.states import name_problem
 from acclimate.server.settings import Limits
-from acclimate.server.states import name_problem
 
 IMAGES = "/v1/streams/cam/images"
 

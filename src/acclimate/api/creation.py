@@ -13,7 +13,8 @@ from acclimate.api import calibration as batches
 from acclimate.api.cards import ModelCard, refuse_inside
 from acclimate.api.learning import stored as learnt
 from acclimate.api.learning.own import introduce
-from acclimate.api.model import Model, assemble, open_stored
+from acclimate.api.loading import assemble, open_stored
+from acclimate.api.model import Model
 from acclimate.drift.calibration import calibrate as summarise
 from acclimate.errors import AcclimateError
 from acclimate.images.lists import read_classes

@@ -81,7 +81,7 @@ def drift(
         if path.exists() and not force:
             raise AcclimateError(f"'{path}' exists. Name another --out, or replace it with --force.")
 
-    from acclimate.api.model import load
+    from acclimate.api.loading import load
     from acclimate.bench import drift as bench
     from acclimate.bench import plot
     from acclimate.bench.machine import machine

@@ -39,7 +39,7 @@ def serve(
     """Start a server on loopback, and measure its speed beside a plain loop, its memory, or a long run."""
     require("fastapi", extra="server", purpose="The server")
     files = _read(images, seed)
-    from acclimate.api.model import load
+    from acclimate.api.loading import load
     from acclimate.bench import serve as bench
     from acclimate.bench.cameras import serving
 

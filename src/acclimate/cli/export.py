@@ -32,7 +32,7 @@ def export(
     from acclimate.api.export import NOTICE, check_target
 
     check_target(file, force=force)
-    from acclimate.api.model import load
+    from acclimate.api.loading import load
 
     loaded = load(model, device=device, factory=factory)
     source = loaded if state is None else loaded.stream(state, seed=seed, read_only=True)

@@ -62,10 +62,7 @@ def init(
     calibrate: Annotated[
         Path | None, typer.Option(metavar="IMAGES", help="Clean images, as a folder or a CSV list.")
     ] = None,
-    store_weights: Annotated[
-        bool,
-        typer.Option("--store-weights", help="Copy hub weights into the folder, for use with no network."),
-    ] = False,
+    store_weights: options.StoreWeights = False,
     force: Annotated[
         bool, typer.Option("--force", help="Add a version to an existing model folder.")
     ] = False,

@@ -42,6 +42,7 @@ def learn(
     label: Annotated[str | None, typer.Option(metavar="CLASS", help="The class of all the images.")] = None,
     epochs: Annotated[int | None, typer.Option(min=1, help="For god. The same as --set epochs=N.")] = None,
     settings: options.Settings = None,
+    store_weights: options.StoreWeights = False,
     as_json: options.AsJson = False,
     factory: options.FactoryName = None,
     device: options.Device = "auto",
@@ -53,7 +54,10 @@ def learn(
     chosen = options.parse_settings(settings) | ({} if epochs is None else {"epochs": str(epochs)})
     total = check_task(model, images, label)
     opening = {"device": device, "seed": seed, "factory": factory}
-    with learning(model, backbone, method, chosen, opening) as learner, _stages(total) as progress:
+    with (
+        learning(model, backbone, method, chosen, opening, store_weights=store_weights) as learner,
+        _stages(total) as progress,
+    ):
         lesson = learner.learn(images, label, progress=progress)
     if as_json:
         show_json(lesson.to_dict() | {"model_classes": learner.classes})
@@ -115,7 +119,7 @@ def unknowns(
     total = -(-survey(inputs) // every)
     check_empty(out, model)
     from acclimate.api.learning.unknowns import gather
-    from acclimate.api.model import load
+    from acclimate.api.loading import load
 
     loaded = load(model, device=device, factory=factory)
     with progress_bar("Looking", total) as advance:

@@ -17,6 +17,9 @@ Device = Annotated[str, typer.Option(help="cpu, cuda, cuda:N, or auto for CUDA w
 Seed = Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Seeds every random choice.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")]
 BatchSize = Annotated[int, typer.Option(min=1, help="Images in each step.")]
+StoreWeights = Annotated[
+    bool, typer.Option("--store-weights", help="Copy hub weights into the folder, for use with no network.")
+]
 Force = Annotated[bool, typer.Option("--force", help="Replace output files that exist.")]
 Report = Annotated[Path | None, typer.Option(metavar="FILE.html", help="Write a self-contained page.")]
 FactoryName = Annotated[

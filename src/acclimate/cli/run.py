@@ -68,7 +68,11 @@ def adapt(
     inputs: Inputs,
     method: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help=f"{', '.join(METHODS)}. Default: the state's own, or auto."),
+        typer.Option(
+            metavar="NAME",
+            help=f"{', '.join(METHODS)}; for a site: auto, cote, tpt, none. "
+            "Default: the state's own, or auto.",
+        ),
     ] = None,
     state: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Resume from this folder, and save to it.")

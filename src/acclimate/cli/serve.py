@@ -68,9 +68,9 @@ def serve(
     for module in ("fastapi", "uvicorn", "prometheus_client", "python_multipart"):
         require(module, extra="server", purpose="The server")
     with address.bind(host, port, token) as listener:
-        from acclimate.api.model import load
+        from acclimate.api.loading import load
+        from acclimate.api.states import States
         from acclimate.server import run
-        from acclimate.server.states import States
 
         run.settle()
         fleet = run.open_fleet(

@@ -45,7 +45,7 @@ class Run:
         self._total, self._fields = overview(self.inputs, every=self.every)
         check_outputs(self.out, None, self.inputs, force=self._may_replace_rows())
         check_outputs(None, self.report, self.inputs, force=self.force)
-        from acclimate.api.model import load
+        from acclimate.api.loading import load
 
         self._model = load(name, device=device, factory=factory)
         if self._model.card.dense:

@@ -19,13 +19,13 @@ from acclimate.api.many.job import Job, Learning, Part, file_digest, short_diges
 from acclimate.api.many.record import Record, ResumeFolder
 from acclimate.api.many.worker import Steps, adapt_here
 from acclimate.api.masks import mark_folder
+from acclimate.api.states import States, name_problem
 from acclimate.cli.console import Interruption, progress_bar, say
 from acclimate.cli.output import RowWriter, check_outputs
 from acclimate.cli.session import Run
 from acclimate.errors import AcclimateError
 from acclimate.images.paths import natural_key
 from acclimate.report.facts import stream_line
-from acclimate.server.states import States, name_problem
 from acclimate.store import Folder, atomic_write
 from acclimate.store.atomic import make_folders
 

@@ -4,7 +4,8 @@ from types import MappingProxyType
 
 from torch import Tensor
 
-from acclimate.models.adapter import Adapter, Settings
+from acclimate.models.adapter import Adapter
+from acclimate.models.settings import Settings
 
 
 class Frozen(Adapter[Settings]):

@@ -6,7 +6,8 @@ from torch import Tensor
 
 from acclimate.drift.batchnorm import statistics
 from acclimate.drift.training import follow
-from acclimate.models.adapter import Adapter, Settings
+from acclimate.models.adapter import Adapter
+from acclimate.models.settings import Settings
 
 
 class Norm(Adapter[Settings]):

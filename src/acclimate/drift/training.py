@@ -11,8 +11,9 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from acclimate.drift.batchnorm import SMALL_BATCH, batch_statistics, statistics
 from acclimate.errors import AcclimateError
-from acclimate.models.adapter import Adapter, Settings, prefixed
+from acclimate.models.adapter import Adapter, prefixed
 from acclimate.models.network import Network
+from acclimate.models.settings import Settings
 
 Layers = Callable[[nn.Module], bool]
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from acclimate.federated.priors import STORIES, Priors, Seen
 from acclimate.federated.site import GLOBAL, LOCAL, ZERO_SHOT, Knowledge, SiteAdapter
-from acclimate.models.adapter import Settings
+from acclimate.models.settings import Settings
 
 _SHARPNESS = 3  # the log odds between the two general prompts, for a nat an image
 _KEEP = 1 - 1 / 128

@@ -6,9 +6,10 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor, nn
 
-from acclimate.models.adapter import Adapter, S, Settings
+from acclimate.models.adapter import Adapter
 from acclimate.models.clip_towers import ImageTower, TextTower
 from acclimate.models.network import Network
+from acclimate.models.settings import S, Settings
 
 PromptName = Literal["zero-shot", "global", "local"]
 PROMPTS: tuple[PromptName, ...] = get_args(PromptName)

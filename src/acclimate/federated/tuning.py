@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from acclimate.models.adapter import Settings
 from acclimate.models.clip_towers import TextTower
+from acclimate.models.settings import Settings
 
 
 class TuningSettings(Settings):

@@ -6,20 +6,18 @@ and `keep` replace and never alter, so a failure half way loses nothing.
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, NamedTuple, TypeAlias, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeAlias
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from acclimate.models.network import Network
-from acclimate.models.settings import Settings, validate
+from acclimate.models.settings import S, validate
 from acclimate.models.unknown import with_scores
 
 State: TypeAlias = Mapping[str, Tensor]
 Progress: TypeAlias = Callable[[str, int, int], object]  # the stage, its steps so far, and all of them
-
-S = TypeVar("S", bound=Settings)
 
 _BATCH = 16
 _HELD_OUT, _MOST_HELD_OUT = 0.15, 40  # of a class

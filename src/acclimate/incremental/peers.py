@@ -5,6 +5,8 @@
 ReLU features. Its adapter is the LoRA of `auto`, so that the two differ only in their classifiers.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from pydantic import Field
@@ -55,7 +57,7 @@ class Ranpac(Ncm):
     """Random projections and ridge regression."""
 
     name = "ranpac"
-    schema = RanpacSettings
+    schema: Any = RanpacSettings
     settings: RanpacSettings
 
     def learn(self, state: State, task: Task) -> tuple[State, HeldOut]:

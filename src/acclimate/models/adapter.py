@@ -3,25 +3,19 @@
 import json
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple
 
-import pydantic
 import torch
 from torch import Tensor
 
 from acclimate.errors import AcclimateError
 from acclimate.images.views import Normalization
 from acclimate.models.network import Network
+from acclimate.models.settings import S, validate
 
 MAX_EVENTS = 256
 
 _CALIBRATION = "calibration."
-
-
-class Settings(pydantic.BaseModel):
-    """A method's settings. They never change during a run."""
-
-    model_config = pydantic.ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
 class Event(NamedTuple):
@@ -30,9 +24,6 @@ class Event(NamedTuple):
     image: int
     kind: str
     detail: str
-
-
-S = TypeVar("S", bound=Settings)
 
 
 def prefixed(**parts: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -244,14 +235,7 @@ class Adapter(Generic[S]):
         defaults = self.on_maps if self.source.dense else {}
         if defaults is None:
             raise AcclimateError(f"The method {self.method} does not serve a segmenter. Use auto.")
-        try:
-            return self.schema(**{**defaults, **self._chosen})
-        except pydantic.ValidationError as error:
-            first = error.errors()[0]
-            raise AcclimateError(
-                f"The setting {first['loc'][0]}={first['input']!r} does not suit {self.method}: "
-                f"{first['msg']}. Its settings are: {', '.join(self.schema.model_fields) or 'none'}."
-            ) from None
+        return validate(self.schema, self.method, {**defaults, **self._chosen})
 
     def _check(self, batch: Tensor) -> None:
         if not isinstance(batch, Tensor) or batch.ndim < 2:

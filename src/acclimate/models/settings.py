@@ -6,9 +6,13 @@ from typing import Any, TypeVar
 import pydantic
 
 from acclimate.errors import AcclimateError
-from acclimate.models.adapter import Settings
 
-__all__ = ["Settings", "validate"]
+
+class Settings(pydantic.BaseModel):
+    """A method's settings. They never change during a run."""
+
+    model_config = pydantic.ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
 
 S = TypeVar("S", bound=Settings)
 

@@ -16,11 +16,11 @@ from fastapi import HTTPException
 
 from acclimate.api.cards import refuse_inside
 from acclimate.api.model import Model
+from acclimate.api.states import States, name_problem
 from acclimate.errors import AcclimateError
 from acclimate.server.served import Served
 from acclimate.server.settings import Limits, Policy
 from acclimate.server.slot import Slot
-from acclimate.server.states import States, name_problem
 from acclimate.server.threads import Engine, aside
 from acclimate.server.uploads import busy
 

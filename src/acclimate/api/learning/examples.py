@@ -67,7 +67,7 @@ class Examples:
         pixels = np.empty((len(rows), *self._preprocessing.size, self._preprocessing.channels), np.uint8)
         for image, row in zip(pixels, rows.tolist(), strict=True):
             self._file.seek(row * image.nbytes)
-            self._file.readinto(image)
+            self._file.readinto(image.data)
         return self._preprocessing.normalize(pixels)
 
     def looks(self) -> Tensor:

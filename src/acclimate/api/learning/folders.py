@@ -41,6 +41,8 @@ def learning(
     method: str | None,
     settings: Mapping[str, Any],
     opening: Mapping[str, Any],
+    *,
+    store_weights: bool = False,
 ) -> Iterator["Learner"]:
     """A learner for `model`, which may be new. It is saved if the block ends well."""
     from acclimate.api.learning.learner import Learner
@@ -51,7 +53,7 @@ def learning(
     if not folder.exists():
         learner = Learner(backbone or DEFAULT_BACKBONE, method, **opening, **settings)
         yield learner
-        learner.save(model)
+        learner.save(model, store_weights=store_weights)
         return
     with folder.lock():
         if backbone is not None and not _is_backbone(backbone, card := ModelCard.read(folder)):
@@ -61,7 +63,7 @@ def learning(
             )
         learner = Learner(model, method, **opening, **settings)
         yield learner
-        learner.save(folder)
+        learner.save(folder, store_weights=store_weights)
 
 
 @contextmanager

@@ -16,7 +16,8 @@ from acclimate.api.learning.layout import Layout
 from acclimate.api.learning.lesson import Lesson, class_results
 from acclimate.api.learning.names import ClassNames, renamed
 from acclimate.api.learning.record import DEFAULT_BACKBONE
-from acclimate.api.model import Model, trace
+from acclimate.api.loading import trace
+from acclimate.api.model import Model
 from acclimate.api.rows import Row
 from acclimate.errors import AcclimateError
 from acclimate.images.inputs import Inputs, Item, iter_items
@@ -123,8 +124,15 @@ class Learner:
         known = self._learnt()
         self._become(replace(known, card=renamed(known.card, old, new)), f"renamed {old} to {new}")
 
-    def save(self, folder: _Path | Folder) -> None:
-        """Write the model to a new folder, or as a new version of the one that it came from."""
+    def save(self, folder: _Path | Folder, *, store_weights: bool = False) -> None:
+        """Write the model to a new folder, or as a new version of the one that it came from.
+
+        With `store_weights`, a hub backbone's weights go in the folder, in this version and all later ones.
+        """
+        if store_weights and (card := self._learnt().card).hub:
+            self._become(
+                replace(self._knowledge, card=card.model_copy(update={"hub": None})), "stored the weights"
+            )
         known, target = self._learnt(), folder if isinstance(folder, Folder) else Folder(folder)
         place = target.path.resolve()
         refuse_inside(target.path, self._source)

@@ -10,7 +10,7 @@ from torch import Tensor
 from acclimate.api.cards import ModelCard
 from acclimate.api.learning import stored
 from acclimate.api.learning.knowledge import Knowledge
-from acclimate.api.model import open_stored
+from acclimate.api.loading import open_stored
 from acclimate.errors import AcclimateError
 from acclimate.images.preprocess import Preprocessing
 from acclimate.incremental import method_named
@@ -59,7 +59,9 @@ def open_backbone(name: str) -> tuple[Source, ModelCard]:
         classes=[],
         aliases={},
         # The whole frame is kept: a crop would hide a defect or an animal at its edge.
-        preprocessing=Preprocessing(**source.preprocessing | {"fit": "squash", "crop_fraction": 1.0}),
+        preprocessing=Preprocessing.model_validate(
+            source.preprocessing | {"fit": "squash", "crop_fraction": 1.0}
+        ),
     )
     return source, card
 

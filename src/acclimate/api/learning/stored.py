@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from acclimate.api.cards import ModelCard
 from acclimate.api.learning.knowledge import Knowledge
-from acclimate.api.model import trace
+from acclimate.api.loading import trace
 from acclimate.incremental import method_named
 from acclimate.incremental.auto.extension import Extension
 from acclimate.incremental.method import Method, State

@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import torch
 
 from acclimate import __version__, extras
+from acclimate.api.loading import load
 from acclimate.api.many.backlog import Task
 from acclimate.api.many.job import Job
 from acclimate.api.many.worker import Steps, adapt_part
-from acclimate.api.model import load
 from acclimate.errors import AcclimateError
 
 MAX_DEATHS = 4  # of workers on one stream

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from acclimate import drift, federated
 from acclimate.api.cards import ModelCard
-from acclimate.api.model import Model, trace
+from acclimate.api.loading import trace
+from acclimate.api.model import Model
 from acclimate.api.rows import Row
 from acclimate.api.sites.backbone import Backbone
 from acclimate.api.sites.state import text_tower

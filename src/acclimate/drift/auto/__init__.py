@@ -23,7 +23,8 @@ from acclimate.drift.auto.mirror import Mirror
 from acclimate.drift.auto.monitor import Monitor, Note
 from acclimate.drift.auto.signature import signature
 from acclimate.drift.auto.watch import Watch
-from acclimate.models.adapter import Adapter, Settings, prefixed
+from acclimate.models.adapter import Adapter, prefixed
+from acclimate.models.settings import Settings
 
 _CHUNK = 128  # A larger batch would replace the whole memory at once.
 _THRIFT = 0.7  # of the effort, for small batches, whose second run costs more an image

@@ -48,8 +48,8 @@ class God(Method[GodSettings]):
                 f"The method god needs one of timm's plain vision transformers, and this backbone is a "
                 f"{type(backbone).__name__}. Name a timm/vit_* backbone, or use the method auto."
             )
-        self._vit: Any = backbone
-        self._depth = int(self.settings.shared * len(self._vit.blocks))
+        vit: Any = backbone
+        self._vit, self._depth = vit, int(self.settings.shared * len(vit.blocks))
 
     def learn(self, state: State, task: Task) -> tuple[State, HeldOut]:
         classes = task.labels.unique()

@@ -1,4 +1,4 @@
-"""The server's state folder: one ordinary stream folder for each stream, under the stream's name."""
+"""A folder of streams: one ordinary stream folder for each, under the stream's name."""
 
 import re
 from contextlib import AbstractContextManager, suppress
