@@ -22,9 +22,7 @@ def init(
     classes: Annotated[Path, typer.Option(metavar="FILE", help="Every site's classes, one name a line.")],
     backbone: shared.Backbone = defaults.BACKBONE,
     tokens: shared.Tokens = defaults.TOKENS,
-    store_weights: Annotated[
-        bool, typer.Option("--store-weights", help="Keep the weights in the folder, for use with no network.")
-    ] = False,
+    store_weights: options.StoreWeights = False,
     as_json: options.AsJson = False,
     device: options.Device = "auto",
     seed: options.Seed = 0,
