@@ -112,19 +112,22 @@ def _model_facts(content: Mapping[str, Any]) -> Facts:
     preprocessing = Preprocessing(**content["preprocessing"])
     height, width = preprocessing.size
     more = ", ..." if len(classes) > _SHOWN else ""
-    return [
+    from_init = content["role"] in ("classifier", "segmenter")
+    hint = f" (init --fit {preprocessing.fit})" if from_init else ""
+    facts = [
         ("Model", content["name"]),
         ("Network", f"{built['name']} ({built['library']})"),
         ("Weights", f"{hub['name']} at {hub['revision'][:12]}, on the hub" if hub else "in the folder"),
         ("Fingerprint", content["fingerprint"][:16]),
-        ("Head", content["head"] or "no final linear layer was found"),
         ("Classes", f"{len(classes):,}: {', '.join(classes[:_SHOWN])}{more}"),
         ("Input", f"{width}×{height}, mean {list(preprocessing.mean)}, std {list(preprocessing.std)}"),
-        ("16:9 frames", f"{preprocessing.describe(1920, 1080)} (init --fit {preprocessing.fit})"),
-        ("Calibrated", "yes" if content["calibrated"] else "no"),
-        *(Learnt(**content["learnt"]).facts() if content["learnt"] else []),
-        *(SiteRecord(**content["site"]).facts() if content["site"] else []),
+        ("16:9 frames", f"{preprocessing.describe(1920, 1080)}{hint}"),
     ]
+    if from_init:
+        facts.append(("Head", content["head"] or "no final linear layer was found"))
+        facts.append(("Calibrated", "yes" if content["calibrated"] else "no"))
+    facts += Learnt(**content["learnt"]).facts() if content["learnt"] else []
+    return facts + (SiteRecord(**content["site"]).facts() if content["site"] else [])
 
 
 def _stream_facts(content: Mapping[str, Any]) -> Facts:
