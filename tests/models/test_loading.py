@@ -113,7 +113,7 @@ def test_a_head_missing_from_the_weights_is_not_drawn_at_random(vit):
 
 def test_a_missing_extra_is_named(vit, monkeypatch):
     monkeypatch.setattr("acclimate.extras.find_spec", lambda name: None)
-    with pytest.raises(AcclimateError, match=r'pip install "\.\[transformers\]"'):
+    with pytest.raises(AcclimateError, match="'transformers' extra"):
         acclimate.load(vit[1])
 
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -117,16 +118,22 @@ class Model:
         if not self.card.dense:
             if true_masks is not None:
                 raise AcclimateError(f"'{self.card.name}' is no segmenter, so it has no use for true masks.")
-            return iter_items(inputs, self.card.spellings, every=every)
+            return iter_items(inputs, self._spellings, every=every)
         return with_true_masks(
             iter_items(inputs, every=every), None if true_masks is None else Path(true_masks)
         )
+
+    @cached_property
+    def _spellings(self) -> dict[str, str]:
+        return self.card.spellings  # A server asks for each frame, and there may be 25,000 classes.
 
     def batches(self, inputs: Inputs, batch_size: int) -> Iterator[Batch]:
         """Decode and preprocess `inputs`. A segmenter takes one frame at a time."""
         dense = self.card.dense
         size = min(batch_size, 1) if dense else batch_size
-        return iter_batches(self.items(inputs), self.preprocessing, size, full_size=dense)
+        # On a CPU the model takes every core, and a decoder beside it holds up all of its threads.
+        overlap = self.network.device.type != "cpu"
+        return iter_batches(self.items(inputs), self.preprocessing, size, full_size=dense, overlap=overlap)
 
     def answer(
         self,

@@ -5,6 +5,8 @@ import sqlite3
 import weakref
 from typing import Any
 
+from acclimate.errors import AcclimateError
+
 
 class Scratch:
     """Maps text to JSON, in a few megabytes of memory. Its file goes with it, even after a kill."""
@@ -17,14 +19,23 @@ class Scratch:
 
     def get(self, key: str) -> Any:
         """The value of `key`, or None."""
-        found = self._table.execute("SELECT value FROM pairs WHERE key = ?", (_bytes(key),)).fetchone()
+        found = self._run("SELECT value FROM pairs WHERE key = ?", _bytes(key))
         return None if found is None else json.loads(found[0])
 
     def __contains__(self, key: str) -> bool:
         return self.get(key) is not None
 
     def __setitem__(self, key: str, value: Any) -> None:
-        self._table.execute("REPLACE INTO pairs VALUES (?, ?)", (_bytes(key), json.dumps(value)))
+        self._run("REPLACE INTO pairs VALUES (?, ?)", _bytes(key), json.dumps(value))
+
+    def _run(self, statement: str, *values: object) -> Any:
+        try:
+            return self._table.execute(statement, values).fetchone()
+        except sqlite3.OperationalError as error:
+            raise AcclimateError(
+                f"A temporary file can't be written ({error}). Free some space, or set TMPDIR to a folder "
+                "that has some."
+            ) from error
 
 
 def _bytes(key: str) -> bytes:

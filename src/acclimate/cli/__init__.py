@@ -1,5 +1,6 @@
 """The `acclimate` command. Each command imports torch only when it runs, so that help is quick."""
 
+import gc
 from typing import Annotated
 
 import typer
@@ -10,6 +11,7 @@ from acclimate.cli import (
     bench_federated,
     bench_incremental,
     bench_serve,
+    bench_speed,
     demo,
     export,
     federate,
@@ -38,6 +40,7 @@ app.add_typer(federate.app, name="federate")
 bench.app.command()(bench_incremental.incremental)
 bench.app.command()(bench_federated.federated)
 bench.app.command()(bench_serve.serve)
+bench.app.command()(bench_speed.speed)
 app.add_typer(bench.app, name="bench")
 
 
@@ -57,4 +60,7 @@ def _root(
 
 
 def main() -> None:
-    app(prog_name="acclimate")
+    try:
+        app(prog_name="acclimate")
+    finally:
+        gc.freeze()  # Or Python takes a second on its way out to free torch's objects one by one.

@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
 app = typer.Typer(no_args_is_help=True, help="Measure methods side by side on labelled images.")
 
-_FISHER_IMAGES = 2000  # as in EATA's paper
 _COLUMNS = {
     "error": "error %",
     "miou": "mIoU %",
@@ -84,6 +83,7 @@ def drift(
     from acclimate.api.loading import load
     from acclimate.bench import drift as bench
     from acclimate.bench import plot
+    from acclimate.bench.calibrated import calibrated
     from acclimate.bench.machine import machine
 
     entries = [_entry(text) for text in dict.fromkeys(method or ["none", "norm", "auto"])]
@@ -98,7 +98,7 @@ def drift(
         usual, batch_size = ["continual"], 1
     lengths = {name: len(plan.frames(name, seed)) for name in stream or usual}
     if calibrate is not None:
-        loaded = _calibrated(loaded, calibrate, seed)
+        loaded = calibrated(loaded, calibrate, seed)
     out.mkdir(parents=True, exist_ok=True)
 
     results: list[dict[str, Any]] = []
@@ -155,14 +155,6 @@ def _plan(
         return Plan(data, domains or data.names, data.clean)
     given = masked(clean, model, "clean", ignore) if dense else labelled(clean, model, "clean")
     return Plan(data, domains or data.names, given)
-
-
-def _calibrated(model: "Model", images: Path, seed: int) -> "Model":
-    from acclimate.api.calibration import from_files
-    from acclimate.drift.calibration import calibrate
-
-    batches = from_files(images, model.preprocessing, model.classes, model.card.spellings, seed)
-    return replace(model, calibration=calibrate(model.network, batches, fisher_images=_FISHER_IMAGES))
 
 
 def _show_table(results: Sequence[Mapping[str, Any]]) -> None:

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from acclimate.cli import options
+from acclimate.cli.process import import_torch
 from acclimate.cli.session import Run
 from acclimate.drift import METHODS
 from acclimate.errors import AcclimateError
@@ -60,7 +61,7 @@ def predict(
     loaded = run.load(model, device, factory)
     stream = None if state is None else loaded.stream(state, seed=seed, read_only=True)
     batches = (stream or loaded).iter_predict(run.items(), batch_size=batch_size)
-    run.finish(run.write_rows("Predicting", batches, stream.adapter if stream else None))
+    run.finish(run.write_rows("Predicting", batches, stream))
 
 
 def adapt(
@@ -109,6 +110,8 @@ def adapt(
     chosen = options.parse_settings(settings)
     given = (inputs, every, out, form.value, report, masks, true_masks, ignore or [], state, force, as_json)
     if streams:
+        import_torch()
+
         from acclimate.api.many.job import Learning
         from acclimate.cli.streams import StreamsRun
 
@@ -121,5 +124,5 @@ def adapt(
     loaded = run.load(model, device, factory)
     with loaded.stream(state, method, seed=seed, save_every=save_every, read_only=False, **chosen) as stream:
         batches = stream.iter_adapt(run.items(), batch_size=batch_size, compare=True)
-        summary = run.write_rows("Adapting", batches, stream.adapter)
+        summary = run.write_rows("Adapting", batches, stream)
     run.finish(summary)

@@ -5,20 +5,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import typer
 
 from acclimate.cli.console import SOME_FAILED, Interruption, progress_bar, say, show_facts, show_json
+from acclimate.cli.process import import_torch
 from acclimate.errors import AcclimateError
 
 if TYPE_CHECKING:
     from acclimate.api.model import Model
     from acclimate.api.rows import Row
+    from acclimate.api.stream import Stream
     from acclimate.api.summary import Summary
     from acclimate.cli.output import Format
     from acclimate.images.inputs import Item
-    from acclimate.models.adapter import Adapter
 
 
 @dataclass
@@ -45,6 +46,8 @@ class Run:
         self._total, self._fields = overview(self.inputs, every=self.every)
         check_outputs(self.out, None, self.inputs, force=self._may_replace_rows())
         check_outputs(None, self.report, self.inputs, force=self.force)
+        import_torch()
+
         from acclimate.api.loading import load
 
         self._model = load(name, device=device, factory=factory)
@@ -58,19 +61,18 @@ class Run:
         """What the model is to answer."""
         return self._model.items(self.inputs, every=self.every, true_masks=self.true_masks)
 
-    def write_rows(
-        self, title: str, batches: Iterator[list["Row"]], adapter: "Adapter[Any] | None"
-    ) -> "Summary":
-        """Write every batch, or stop after the one in hand when interrupted."""
+    def write_rows(self, title: str, batches: Iterator[list["Row"]], stream: "Stream | None") -> "Summary":
+        """Write every batch, or stop after the one in hand when interrupted. Then save the stream."""
         from acclimate.api.masks import MaskWriter
         from acclimate.api.summary import Summary
         from acclimate.cli.output import RowWriter
 
+        adapter = stream.adapter if stream else None
         summary = Summary(self._model.card.name, adapter, classes=self._model.classes, ignore=self.ignore)
         write_mask = MaskWriter(self.masks) if self.masks else None
         with (
             Interruption() as interruption,
-            RowWriter(self.out, self._format, self._fields) as writer,
+            RowWriter(self.out, self._format, self._fields, force=self.force) as writer,
             progress_bar(title, self._total, hidden=self.out is None and sys.stdout.isatty()) as advance,
         ):
             for rows in batches:
@@ -81,7 +83,10 @@ class Run:
                     break
             if self._format == "json":
                 writer.finish(summary.to_dict())
-        self._exit_status = interruption.exit_status
+            if stream:
+                stream.save()  # Here, where Ctrl-C is held back.
+            writer.cut_short = bool(interruption.exit_status)
+        self.out, self._exit_status = writer.path, interruption.exit_status
         return summary
 
     def finish(self, summary: "Summary") -> NoReturn:

@@ -1,4 +1,4 @@
-"""Decode items into batches, on a few threads, while the model works on the batch before."""
+"""Decode items into batches, on a few threads."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _Outcome: TypeAlias = tuple[NDArray[np.uint8], tuple[int, int]] | str
 _Pending: TypeAlias = deque[tuple[Item, Future[_Outcome] | _Outcome]]
 
-_MAX_WORKERS = 8
+_MAX_WORKERS = 16
 
 # Decoding a tiny file for a tiny model is mostly Python, so threads would only contend for the interpreter.
 _TINY_BYTES = 8192
@@ -58,18 +58,20 @@ def iter_batches(
     *,
     workers: int | None = None,
     full_size: bool = False,
+    overlap: bool = True,
 ) -> Generator[Batch, None, None]:
     """Yield batches of `batch_size` items, unreadable ones included; the last may be short.
 
-    Files are read at most one batch, or two images a worker, ahead. With `workers=0` nothing is. Closing or
-    dropping the generator stops its threads. With `full_size`, large JPEGs are not decoded at a smaller size.
+    With `overlap` the next batch's files are read while the caller works on this one. Without, only a very
+    small batch is read past, to give each worker two images; with `workers=0` none is. Closing or dropping
+    the generator stops its threads. With `full_size`, large JPEGs are not decoded at a smaller size.
     """
     if batch_size < 1:
         raise AcclimateError(f"The batch size is {batch_size}. Use 1 or more.")
     load = partial(_load, Pictures(), preprocessing, None if full_size else max(preprocessing.resize_to))
-    return _batches(
-        items, load, preprocessing, batch_size, _default_workers() if workers is None else workers
-    )
+    workers = _default_workers() if workers is None else workers
+    window = max(batch_size * (2 if overlap else 1), 2 * workers)
+    return _batches(items, load, preprocessing, batch_size, workers, window)
 
 
 def _batches(
@@ -78,8 +80,8 @@ def _batches(
     preprocessing: Preprocessing,
     batch_size: int,
     workers: int,
+    window: int,
 ) -> Generator[Batch, None, None]:
-    ahead = max(batch_size, 2 * workers)
     tiny_model = max(preprocessing.resize_to) <= _TINY_SIDE
     pending: _Pending = deque()
     pool = ThreadPoolExecutor(max(workers, 1), "acclimate-decode")  # Threads start on demand.
@@ -90,7 +92,7 @@ def _batches(
             on_disk = isinstance(item.source, str | os.PathLike)
             if workers and on_disk and not (tiny_model and _is_tiny(item)):
                 pending.append((item, pool.submit(load, item)))
-                full = batch_size + ahead
+                full = window
             else:
                 pending.append((item, load(item)))
                 full = batch_size

@@ -6,7 +6,6 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeGuard
@@ -16,7 +15,7 @@ from acclimate.images import video
 from acclimate.images.boxes import Box
 from acclimate.images.labels import Classes, LabelMatcher
 from acclimate.images.lists import read_list
-from acclimate.images.paths import identity, locate, natural_key, printable, scan, spellings, suffix
+from acclimate.images.paths import Locator, identity, natural_key, printable, scan, suffix
 
 if TYPE_CHECKING:
     from acclimate.images.decode import Source
@@ -206,11 +205,11 @@ def _walk(
 
 
 def _from_list(path: Path, match: LabelMatcher) -> Iterator[Item]:
-    listing = lru_cache(maxsize=8)(spellings)
+    locate = Locator(path.parent)
     for row in read_list(path):
-        file = locate(path.parent, row.path, listing)
+        file = locate(row.path)
         label = match(row.label) if row.label else None
-        mask = locate(path.parent, row.mask, listing) if row.mask else None
+        mask = locate(row.mask) if row.mask else None
         item = Item(
             printable(file),
             file,

@@ -2,12 +2,14 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import cache
 
 from timm.data import ImageNetInfo
 
 from acclimate.models.origin import Names
 
 
+@cache
 def imagenet_names(subset: str = "imagenet-1k") -> Names:
     """Name each class by its first lemma. WordNet ids and whole descriptions are aliases."""
     return _from_wordnet(ImageNetInfo(subset).label_names())

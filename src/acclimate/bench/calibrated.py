@@ -1,0 +1,16 @@
+"""Source images for the methods of a benchmark that use them."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from acclimate.api.calibration import from_files
+from acclimate.api.model import Model
+from acclimate.drift.calibration import calibrate
+
+_FISHER_IMAGES = 2000  # as in EATA's paper
+
+
+def calibrated(model: Model, images: Path, seed: int) -> Model:
+    """`model`, with a summary of `images`."""
+    batches = from_files(images, model.preprocessing, model.classes, model.card.spellings, seed)
+    return replace(model, calibration=calibrate(model.network, batches, fisher_images=_FISHER_IMAGES))
