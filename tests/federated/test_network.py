@@ -82,7 +82,7 @@ def test_only_credentials_admit_and_a_bad_update_spoils_nothing(hub, new_site, w
     expected = north.train(world / "images/north").prompt
     join(north, world / "images/north", files["north"], wait=5)
     assert served.result(30) == [{"round": 1, "sites": ["north"], "images": 6}]
-    torch.testing.assert_close(north.prompts["global"], expected)
+    torch.testing.assert_close(north.prompts["global"].numpy(), expected)
 
 
 def test_a_round_without_its_quorum_is_not_saved(hub, new_site, world, tmp_path):

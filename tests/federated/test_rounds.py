@@ -71,7 +71,7 @@ FAULTS = {
     "from another prompt": lambda m: changed(m, base="0"),
     r"shape \(8, 16\), not": lambda m: changed(m, prompt=m.prompt[:8], terms={"shape": (8, 16)}),
     r"shape \(4, 16\) in": lambda m: changed(m, prompt=m.prompt[:4]),
-    "not finite": lambda m: changed(m, prompt=m.prompt / 0),
+    "not finite": lambda m: changed(m, prompt=m.prompt * torch.nan),
     "outsized: a token": lambda m: changed(m, prompt=m.prompt * 20),
     "outsized: it claims": lambda m: changed(m, images=10**7),
     "damaged": lambda m: changed(m, images=0),
@@ -157,8 +157,8 @@ def test_images_are_embedded_once_privately_and_within_a_bound(new_site, world, 
     with closing(sqlite3.connect(cache.cache_file())) as database:
         assert database.execute("SELECT count(*) FROM embeddings").fetchone() == (6,)
     cache.cache_file().write_text("not a database, but long enough to be taken for a broken one" * 9)
-    with pytest.raises(AcclimateError, match="Delete it"):
-        site.embed(images)
+    uncached = site.embed(images)
+    assert uncached.embedded == 6 and "Delete it" in uncached.cache_problem
 
 
 def test_train_reports_what_it_left_out(cli, new_site, world, tmp_path):

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from acclimate.api import calibration as batches
 from acclimate.api.cards import ModelCard, refuse_inside
 from acclimate.api.learning import stored as learnt
+from acclimate.api.learning.knowledge import Knowledge
 from acclimate.api.learning.own import introduce
 from acclimate.api.loading import assemble, open_stored
 from acclimate.api.model import Model
@@ -55,7 +56,8 @@ def init(
     """
     name, target, device = os.fspath(source), Folder(folder), resolve_device(device)
     target.check_writable()
-    if target.exists() and not force:
+    version = target.current() if target.exists() else None
+    if version is not None and not force:
         raise AcclimateError(f"'{folder}' already exists. Name a new folder, or add a version with --force.")
     names = None if classes is None else _names(classes)
     shape = (size, size) if isinstance(size, int) else size
@@ -82,31 +84,48 @@ def init(
     if not (stored and Path(name).resolve() == target.path.resolve()):
         refuse_inside(target.path, model.folder)
 
-    tensors = {} if card.hub else {"weights": opened.module.state_dict()}
-    if calibrate is not None:
-        found = batches.from_files(calibrate, card.preprocessing, card.classes, card.spellings, seed)
-        tensors["calibration"] = summarise(model.network, _reporting(found, progress))
-    elif stored and Folder(name).has("calibration"):
-        if (stored.preprocessing, stored.head) != (card.preprocessing, card.head):
-            raise AcclimateError(f"That change outdates the calibration of '{name}'. Give --calibrate again.")
-        tensors["calibration"] = Folder(name).tensors("calibration")
-    known = (
-        None
-        if calibrate is None
-        else introduce(replace(model, card=card), calibrate, tensors["calibration"], seed)
-    )
-    if calibrate is None and stored and stored.learnt:
-        known = learnt.read(Folder(name), Folder(name).current())
-        known = replace(known, card=card.model_copy(update={"learnt": stored.learnt}))
-    if code is not None:
-        code.approve(card.fingerprint)
-    note = f"init from {card.name}"
-    if known is not None:
-        learnt.write(target, known, tensors.get("weights", {}), note)
-        network = Extension(model.network, {}).network(known.state)
-        return Model(known.card, network, dict(known.calibration), target.path.absolute())
-    target.write(card.kind, card.model_dump(mode="json"), tensors, note)
-    return Model(card, model.network, tensors.get("calibration"), target.path.absolute())
+    with target.lock():
+        if version != (target.current() if target.exists() else None):
+            raise AcclimateError(
+                f"Another writer has just saved '{folder}'. Name another folder, or try again."
+            )
+        if calibrate is None:
+            model, known = _carried_over(replace(model, card=card), name, stored)
+        else:
+            model, known = _calibrated(replace(model, card=card), calibrate, seed, progress)
+        if code is not None:
+            code.approve(card.fingerprint)
+        note, weights_held = f"init from {card.name}", opened.module.state_dict()
+        if known is None:
+            tensors = {"weights": None if card.hub else weights_held, "calibration": model.calibration}
+            held = {part: values for part, values in tensors.items() if values is not None}
+            target.write(card.kind, card.model_dump(mode="json"), held, note)
+            return replace(model, folder=target.path.absolute())
+        learnt.write(target, known, weights_held, note)
+    network = Extension(model.network, {}).network(known.state)
+    return Model(known.card, network, dict(known.calibration), target.path.absolute())
+
+
+def _calibrated(
+    model: Model, images: _Path, seed: int, progress: Callable[[int], object]
+) -> tuple[Model, Knowledge | None]:
+    """`model` with the calibration of `images`, and what it knows of its classes if they show them all."""
+    card = model.card
+    found = batches.from_files(images, card.preprocessing, card.classes, card.spellings, seed)
+    calibration = summarise(model.network, _reporting(found, progress))
+    return replace(model, calibration=calibration), introduce(model, images, calibration, seed)
+
+
+def _carried_over(model: Model, name: str, stored: ModelCard | None) -> tuple[Model, Knowledge | None]:
+    """As `_calibrated`, from what the source holds if it is a model folder, whose card is `stored`."""
+    if stored is None or not (folder := Folder(name)).has("calibration"):
+        return model, None
+    if (stored.preprocessing, stored.head) != (model.card.preprocessing, model.card.head):
+        raise AcclimateError(f"That change outdates the calibration of '{name}'. Give --calibrate again.")
+    if stored.learnt is None:
+        return replace(model, calibration=folder.tensors("calibration")), None
+    card = model.card.model_copy(update={"learnt": stored.learnt})
+    return model, replace(learnt.read(folder, folder.current()), card=card)
 
 
 def _open(

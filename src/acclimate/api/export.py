@@ -11,6 +11,7 @@ from acclimate.api.cards import refuse_inside
 from acclimate.errors import AcclimateError
 from acclimate.extras import require
 from acclimate.store import Folder, atomic_write
+from acclimate.store.atomic import can_write
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -48,16 +49,15 @@ class Folded(NamedTuple):
 
 def check_target(path: Path, *, force: bool) -> None:
     """Refuse now what would fail, or do harm, once the graph is made."""
-    for module in ("onnx", "onnxscript", "onnxruntime"):
+    for module in ("onnx", "onnx_ir", "onnxscript", "onnxruntime"):
         require(module, extra="export", purpose="Exporting")
     if path.suffix.lower() != ".onnx" or (path.exists() and not path.is_file()):
         raise AcclimateError(f"'{path}' can't take the export. Name a file that ends in .onnx.")
     if os.path.lexists(path) and not force:
         raise AcclimateError(f"'{path}' exists. Name another file, or replace it with --force.")
-    parents = [each for each in Path(os.path.realpath(path)).parents if each.exists()]
-    if not (parents[0].is_dir() and os.access(parents[0], os.W_OK)):
+    if not can_write(path):
         raise AcclimateError(f"'{path}' can't be written. Name a place that you can write to.")
-    for parent in parents:
+    for parent in Path(os.path.realpath(path)).parents:
         if Folder(parent).exists():
             raise AcclimateError(
                 f"'{path}' is in '{parent}', a model or state folder. Name a place outside it."

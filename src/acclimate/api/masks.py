@@ -9,7 +9,7 @@ from acclimate.errors import AcclimateError
 from acclimate.images.labels import fold_case
 from acclimate.images.masks import write_mask
 from acclimate.images.paths import MASKS_MARKER, is_output, printable
-from acclimate.store.atomic import cannot_write, make_folders, replacing
+from acclimate.store.atomic import make_folders, replacing, writing
 
 _LONGEST_NAME = 200  # bytes, which leaves room for a number and the ending
 
@@ -33,15 +33,13 @@ class MaskWriter:
             return row
         name = self._name(row, Path(*map(_plain, row.mask_name.parts)))
         path = self.folder / self._below / name.with_name(f"{name.name}.png")
-        try:
+        with writing(path):
             mark_folder(self.folder)
             if not path.parent.resolve().is_relative_to(self.folder.resolve()):
                 raise AcclimateError(f"'{path.parent}' is a link out of the masks' folder. Remove the link.")
             make_folders(path.parent)
-            with replacing(path) as file:
+            with replacing(path, result=True) as file:
                 write_mask(row.mask, file)
-        except OSError as error:
-            raise cannot_write(path, error) from error
         return replace(row, mask_path=printable(path))
 
     def replay(self, name: Path) -> None:
@@ -72,8 +70,9 @@ class MaskWriter:
 def mark_folder(folder: Path) -> None:
     """Make `folder` one that holds Acclimate's masks, which no search for images enters."""
     if not is_output(folder):
-        make_folders(folder)
-        (folder / MASKS_MARKER).touch()
+        with writing(folder):
+            make_folders(folder)
+            (folder / MASKS_MARKER).touch()
 
 
 def _key(name: Path) -> str:

@@ -7,8 +7,8 @@ from pathlib import Path
 from acclimate.api.cards import StreamCard
 from acclimate.errors import AcclimateError
 from acclimate.store import Folder
-from acclimate.store.folder import is_litter
 from acclimate.store.lock import WriterLock
+from acclimate.store.ownership import contents
 
 NAME_RULE = "1 to 64 of the letters A-Z and a-z, digits, '_', '-' and '.', with no dot first or last"
 
@@ -43,11 +43,9 @@ class States:
 
     def names(self) -> list[str]:
         """The streams that have been saved, damaged ones included."""
-        return [name for name in self._entries() if not name_problem(name) and _is_stream(self.folder(name))]
-
-    def _entries(self) -> list[str]:
-        paths = self.path.iterdir() if self.path.exists() else ()
-        return sorted(path.name for path in paths if not is_litter(path.name))
+        return [
+            name for name in contents(self.path) if not name_problem(name) and _is_stream(self.folder(name))
+        ]
 
     def _check(self) -> None:
         if self.path.is_file():
@@ -59,7 +57,7 @@ class States:
             )
         if self.names():
             return
-        for name in self._entries():
+        for name in contents(self.path):
             try:
                 # A stream that was killed before its first save has left a folder that passes.
                 Folder(self.path / name).check_writable()

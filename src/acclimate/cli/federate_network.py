@@ -40,6 +40,7 @@ def serve(
     seed: options.Seed = 0,
 ) -> None:
     """Coordinate rounds over TLS. The first run issues a certificate, and a credential for each site."""
+    require("flwr", extra="flower", purpose="Coordinating sites over a network")
     from acclimate.api.sites import coordinator
     from acclimate.api.sites.site import Site
 

@@ -34,6 +34,8 @@ def image_facts(images: Mapping[str, Any]) -> list[tuple[str, object]]:
         )
     if images["failed"]:
         facts += [("Failed", f"{images['failed']:,}"), *(("", line) for line in images["failures"][:3])]
+    if images["cache_problem"]:
+        facts.append(("No cache", images["cache_problem"]))
     return facts
 
 

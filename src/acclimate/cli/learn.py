@@ -115,9 +115,10 @@ def unknowns(
     """Copy the images that a model calls unknown into folders, grouped by likeness."""
     from acclimate.api.learning.folders import check_empty
     from acclimate.images.inputs import survey
+    from acclimate.store.staging import check_first
 
     total = -(-survey(inputs) // every)
-    check_empty(out, model)
+    check_first(out, lambda: check_empty(out, model))
     from acclimate.api.learning.unknowns import gather
     from acclimate.api.loading import load
 

@@ -4,7 +4,6 @@ import csv
 import hashlib
 import io
 import json
-import os
 import re
 import sys
 from collections.abc import Collection, Sequence
@@ -16,7 +15,9 @@ from acclimate.api.rows import EXTRA_FIELDS, FIELDS, Row
 from acclimate.errors import AcclimateError
 from acclimate.images.inputs import is_input
 from acclimate.report import is_report
-from acclimate.store.atomic import cannot_write
+from acclimate.store import changes
+from acclimate.store.atomic import can_write, is_special, writing
+from acclimate.store.growing import GrowingFile
 
 Format = Literal["csv", "jsonl", "json"]
 
@@ -36,10 +37,9 @@ def check_outputs(out: Path | None, report: Path | None, inputs: Sequence[str], 
             raise AcclimateError(f"{option} '{path}' is one of the inputs. Name another file.")
         if path.suffix.lower() not in suffixes or path.is_dir():
             raise AcclimateError(f"{option} '{path}' must name a {' or '.join(suffixes)} file.")
-        nearest = next(each for each in (path, *path.absolute().parents) if each.exists())
-        if not os.access(nearest, os.W_OK) or not (nearest == path or nearest.is_dir()):
+        if not can_write(path):
             raise AcclimateError(f"{option} '{path}' can't be written. Name a place that you can write to.")
-        if path.is_file() and path.stat().st_size and not force and not (path == report and is_report(path)):
+        if _has_content(path) and not force and not (path == report and is_report(path)):
             raise AcclimateError(f"{option} '{path}' exists. Name another file, or replace it with --force.")
 
 
@@ -49,24 +49,47 @@ class RowWriter:
     The format "json" is one object: the rows under "rows", then the fields that `finish` is given. `extra`
     names those of `EXTRA_FIELDS` that some row will fill, since a CSV header can't wait to see. `file`
     is `path`, opened by the caller.
+
+    A file gets its name when the `with` block ends well. It replaces another only with `force`, and never
+    once `cut_short` is set: the rows then stay in their partial file, which `path` names afterwards.
     """
 
     def __init__(
-        self, path: Path | None, form: Format, extra: Collection[str] = (), file: IO[bytes] | None = None
+        self,
+        path: Path | None,
+        form: Format,
+        extra: Collection[str] = (),
+        file: IO[bytes] | None = None,
+        *,
+        force: bool = False,
     ) -> None:
+        self.path = path
+        self.cut_short = False
         self.digest = hashlib.sha256()  # of what has been written
         self._columns = (*FIELDS, *(name for name in EXTRA_FIELDS if name in extra))
-        self._path = path
-        self._form = form
-        self._file = file
+        self._form, self._file, self._force = form, file, force
+        self._growing = GrowingFile(path) if path and file is None and not is_special(path) else None
         self._begun = False
         self._opened = ExitStack()
 
     def __enter__(self) -> "RowWriter":
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         self._opened.close()
+        if self._growing is None:
+            return
+        try:
+            if error is None:
+                self._publish(self._growing)
+        except BaseException as failure:
+            error = failure
+            raise
+        finally:
+            if error is not None:
+                self._growing.abandon()
+                if self._growing.place:
+                    error.add_note(f"The rows so far are in '{self._growing.place}'.")
 
     def write(self, rows: Sequence[Row]) -> None:
         """Write whole rows, and flush them."""
@@ -90,21 +113,28 @@ class RowWriter:
     def _put(self, text: str) -> None:
         data = text.encode("utf-8", "backslashreplace")
         self.digest.update(data)
-        try:
+        if self._growing is not None:
+            self._growing.append(data)
+            return
+        with writing(self.path or Path("standard output")):
             if self._file is None:
-                self._file = self._open()
+                self._file = (
+                    self._opened.enter_context(self.path.open("wb")) if self.path else sys.stdout.buffer
+                )
             self._file.write(data)
             self._file.flush()
-        except BrokenPipeError:
-            raise
-        except OSError as error:
-            raise cannot_write(self._path or Path("standard output"), error) from error
+        changes.note()
 
-    def _open(self) -> IO[bytes]:
-        if self._path is None:
-            return sys.stdout.buffer
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        return self._opened.enter_context(self._path.open("wb"))
+    def _publish(self, rows: GrowingFile) -> None:
+        taken = _has_content(rows.path)
+        if taken and not self._force:
+            raise AcclimateError(f"Another writer made '{rows.path}' during this run, and it was left alone.")
+        rows.finish(rename=not (taken and self.cut_short))
+        self.path = rows.place
+
+
+def _has_content(path: Path) -> bool:
+    return path.is_file() and path.stat().st_size > 0
 
 
 def _cells(row: Row, columns: Sequence[str]) -> list[object]:

@@ -24,10 +24,11 @@ from acclimate.cli.console import Interruption, progress_bar, say
 from acclimate.cli.output import RowWriter, check_outputs
 from acclimate.cli.session import Run
 from acclimate.errors import AcclimateError
+from acclimate.extras import require
 from acclimate.images.paths import natural_key
 from acclimate.report.facts import stream_line
-from acclimate.store import Folder, atomic_write
-from acclimate.store.atomic import make_folders
+from acclimate.store import Folder, atomic_write, changes
+from acclimate.store.atomic import make_folders, writing
 
 _ROWS_AT_ONCE = 256
 
@@ -66,6 +67,8 @@ class StreamsRun(Run):
             return self._gather(job, tasks)
 
     def _check_options(self) -> None:
+        if self.ray is not None:
+            require("ray", extra="ray", purpose="--ray")
         if len(self.inputs) != 1 or not Path(self.inputs[0]).is_dir():
             given = " ".join(f"'{each}'" for each in self.inputs)
             raise AcclimateError(
@@ -174,8 +177,9 @@ class StreamsRun(Run):
         """Make the job's folders. A failure before the first row leaves no record, unless it claims masks."""
         self._resume.write(self._record)
         try:
-            make_folders(job.journals)
-            make_folders(job.states)
+            for folder in (job.journals, job.states):
+                with writing(folder):
+                    make_folders(folder)
             if job.masks is not None:
                 mark_folder(job.masks)
             yield
@@ -188,6 +192,8 @@ class StreamsRun(Run):
         left = sum(task.left for task in tasks)
         with Interruption() as interruption, progress_bar("Adapting", left) as advance, closing(steps):
             for rows in steps:
+                if rows:
+                    changes.note()  # A cluster's workers write in other processes.
                 advance(rows)
                 if interruption.exit_status:
                     break

@@ -14,10 +14,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 from torch import nn
 
 from acclimate.errors import AcclimateError
+from acclimate.store.atomic import make_folders, replacing
 
 
 class Factory(BaseModel, frozen=True):
@@ -64,20 +65,27 @@ class Factory(BaseModel, frozen=True):
     def approve(self, fingerprint: str) -> None:
         """Let folders with these weights run this factory, for this user on this machine."""
         note = _note(self.name, fingerprint)
-        note.parent.mkdir(parents=True, exist_ok=True)
-        note.write_text(self.model_dump_json(), encoding="utf-8")
+        try:
+            make_folders(note.parent)
+            with replacing(note, "w") as file:
+                file.write(self.model_dump_json())
+        except OSError as error:
+            raise AcclimateError(
+                f"Cannot write {note}, the note that this factory may run: {error.strerror}. Free some "
+                "space, or set XDG_CONFIG_HOME to a folder that you can write to."
+            ) from error
 
     @classmethod
     def approved(cls, name: str, fingerprint: str) -> "Factory":
         """The factory that the user gave `init` for these weights."""
-        note = _note(name, fingerprint)
-        if not note.is_file():
+        try:
+            return cls.model_validate_json(_note(name, fingerprint).read_bytes())
+        except (OSError, ValidationError):
             raise AcclimateError(
                 f"This model is built by the Python code {name!r}, and a model folder can't run code by "
                 "itself. If you have that code and trust it, name it with --factory MODULE:FUNCTION "
                 "(in Python, factory=)."
-            )
-        return cls.model_validate_json(note.read_bytes())
+            ) from None
 
 
 def _note(name: str, fingerprint: str) -> Path:

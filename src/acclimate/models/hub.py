@@ -1,14 +1,17 @@
 """Fetch a model's files from the Hugging Face hub. Files already in the cache need no network."""
 
+import errno
+from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError
 
 from acclimate.errors import AcclimateError
 from acclimate.models.origin import HubRevision
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)
 
 
 def fetch_config(name: str, revision: str | None) -> tuple[Path, HubRevision]:
@@ -29,14 +32,23 @@ def fetch(name: str, revision: str | None, *files: str) -> Path:
             if isinstance(cached := try_to_load_from_cache(name, file, revision=revision), str):
                 return Path(cached)
         for file in files[:-1]:
-            try:
-                return Path(hf_hub_download(name, file, revision=revision))
-            except EntryNotFoundError:
-                continue
-        return Path(hf_hub_download(name, files[-1], revision=revision))
+            with suppress(EntryNotFoundError):
+                return _download(name, revision, file)
+        return _download(name, revision, files[-1])
     except Exception as error:  # The hub client lets its HTTP library's errors through, and changes library.
+        if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
+            raise AcclimateError(
+                f"'{name}' can't be fetched into the Hugging Face cache ({error.strerror}). Free some space, "
+                "or set HF_HOME to a folder that you can write to."
+            ) from error
         raise AcclimateError(
             f"'{name}' is not a folder, and its {files[0]} is neither in the cache nor to be had from the "
             f"Hugging Face hub ({type(error).__name__}). Check the name and the network, and set HF_TOKEN if "
             "it is private. With no network, make a folder elsewhere with `acclimate init --store-weights`."
         ) from error
+
+
+def _download(name: str, revision: str | None, file: str) -> Path:
+    # This asks once. With no network, the download itself would go on trying for minutes.
+    get_hf_file_metadata(hf_hub_url(name, file, revision=revision))
+    return Path(hf_hub_download(name, file, revision=revision))

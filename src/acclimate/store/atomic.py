@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import IO, Any, Literal
 
 from acclimate.errors import AcclimateError
+from acclimate.store import changes
 
 TEMPORARY = re.compile(r"\.acclimate-[0-9a-f]{16}\.tmp")
 
@@ -22,24 +23,25 @@ def atomic_write(path: str | os.PathLike[str], mode: Literal["w", "wb"] = "wb") 
     through, and a pipe or a device is written directly, since it cannot be replaced.
     """
     path = Path(path)
-    try:
-        if path.exists() and not path.is_file():
+    with writing(path):
+        if is_special(path):
             with _open(path, mode) as file:
                 yield file
         else:
             target = Path(os.path.realpath(path))
             make_folders(target.parent)
-            with replacing(target, mode) as file:
+            with replacing(target, mode, result=True) as file:
                 yield file
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        raise cannot_write(path, error) from error
 
 
 @contextmanager
-def replacing(path: Path, mode: Literal["w", "wb"] = "wb", *, via: str | None = None) -> Iterator[IO[Any]]:
-    """Write a temporary file (named `via`, or at random), fsync it, rename it and fsync the folder."""
+def replacing(
+    path: Path, mode: Literal["w", "wb"] = "wb", *, via: str | None = None, result: bool = False
+) -> Iterator[IO[Any]]:
+    """Write a temporary file (named `via`, or at random), fsync it, rename it and fsync the folder.
+
+    A `result` is one that the user sees, and so counts among the `changes`.
+    """
     temporary = path.with_name(via or f".acclimate-{os.urandom(8).hex()}.tmp")
     try:
         with _open(temporary, mode) as file:
@@ -53,7 +55,33 @@ def replacing(path: Path, mode: Literal["w", "wb"] = "wb", *, via: str | None = 
         with suppress(OSError):
             temporary.unlink()
         raise
-    _sync_folder(path.parent)
+    if result:
+        changes.note()
+    sync_folder(path.parent)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn the system's refusal to write into ours, which names `path`."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise cannot_write(path, error) from error
+
+
+def is_special(path: Path) -> bool:
+    """Whether `path` is something that a file must not replace, such as a pipe or a device."""
+    return path.exists() and not path.is_file()
+
+
+def can_write(path: Path) -> bool:
+    """Whether the rights allow a new file in the place of `path`, and the folders that it needs."""
+    if path.exists() and not os.access(path, os.W_OK):
+        return False
+    nearest = next(folder for folder in Path(os.path.realpath(path)).parents if folder.exists())
+    return is_special(path) or (nearest.is_dir() and os.access(nearest, os.W_OK))
 
 
 def make_folders(path: Path) -> list[Path]:
@@ -61,12 +89,12 @@ def make_folders(path: Path) -> list[Path]:
     missing = [folder for folder in (path, *path.parents) if not folder.exists()]
     for folder in reversed(missing):
         folder.mkdir(exist_ok=True)
-        _sync_folder(folder.parent)
+        sync_folder(folder.parent)
     return missing
 
 
 def cannot_write(path: Path, error: OSError) -> AcclimateError:
-    full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+    full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
     remedy = "Free some space and try again." if full else "Choose a place that you can write to."
     return AcclimateError(f"Cannot write {path}: {error.strerror or error}. {remedy}")
 
@@ -75,7 +103,7 @@ def _open(path: Path, mode: Literal["w", "wb"]) -> IO[Any]:
     return path.open("wb") if mode == "wb" else path.open("w", encoding="utf-8", newline="")
 
 
-def _sync_folder(path: Path) -> None:
+def sync_folder(path: Path) -> None:
     try:
         descriptor = os.open(path, os.O_RDONLY)
     except PermissionError:  # Windows cannot open a folder.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -12,20 +12,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from acclimate.errors import AcclimateError
-from acclimate.store import history, records
+from acclimate.store import history, ownership, records, recovery
 from acclimate.store import tensors as tensor_files
-from acclimate.store.atomic import TEMPORARY, cannot_write
-from acclimate.store.lock import LOCK, WriterLock
+from acclimate.store.atomic import writing
+from acclimate.store.lock import WriterLock
 from acclimate.store.records import Damaged, Entry, Index, Manifest, Version
+from acclimate.store.tensors import Packed
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 T = TypeVar("T")
-
-# What systems, and a first write that was killed, leave in a folder that is otherwise empty.
-_LITTER = {".ds_store", "thumbs.db", "desktop.ini", "lost+found", ".gitkeep", LOCK, records.NEXT_INDEX}
-_LITTER_PREFIXES = ("._", ".nfs", ".filelock-")
 
 
 class Folder:
@@ -48,7 +45,7 @@ class Folder:
     def exists(self) -> bool:
         """Whether Acclimate has saved a version here, even one that is damaged or of a newer format."""
         try:
-            return self._index() is not None
+            return records.find_index(self._root) is not None
         except AcclimateError:
             return True
 
@@ -66,77 +63,67 @@ class Folder:
         return self._read(version, lambda entry: records.read_manifest(self._root, entry.manifest).meta)
 
     def has(self, name: str, version: int | None = None) -> bool:
-        return name in self._entry(self._saved(), version).files
+        return name in self.files(version)
+
+    def files(self, version: int | None = None) -> list[str]:
+        """The names that tensors are saved under."""
+        return list(self._entry(self._saved(), version).files)
 
     def tensors(self, name: str, version: int | None = None) -> dict[str, Tensor]:
         """The tensors saved under `name`, on the CPU, after checking their checksum."""
-
-        def load(entry: Entry) -> dict[str, Tensor]:
-            if name not in entry.files:
-                raise AcclimateError(
-                    f"Version {entry.number} of {self.path} holds {sorted(entry.files)}, not {name!r}. "
-                    "Check that this is the right folder."
-                )
-            return tensor_files.get(self._root, entry.files[name])
-
-        return self._read(version, load)
+        return self._read(version, lambda entry: tensor_files.get(self._root, self._digest(entry, name)))
 
     def verify(self, version: int | None = None) -> None:
         """Check every file of a version against its checksum, without importing torch."""
-        self._read(version, self._verify)
+        self._read(version, lambda entry: recovery.verify(self._root, entry))
 
     def check_writable(self) -> None:
         """Refuse a file, a folder of a newer format, or a non-empty folder of someone else's making."""
-        try:
-            if os.path.lexists(self._root) and not self._root.is_dir():
-                raise AcclimateError(f"{self.path} is not a folder. Name a new or empty folder.")
-            # Listing comes first: a writer puts the index in place before anything else.
-            names = sorted(path.name for path in self._root.iterdir()) if self._root.is_dir() else []
-            if self._index() is not None or records.INDEX in names:
-                return
-        except Damaged:
-            if records.MANIFESTS in names:
-                return  # It is ours, and `rollback` needs the lock to mend it.
-        except OSError as error:
-            raise cannot_write(self.path, error) from error
-        for name in names:
-            if not is_litter(name):
-                raise AcclimateError(
-                    f"{self.path} is not empty (it holds {name!r}) and Acclimate did not make it. "
-                    "Name a new or empty folder."
-                )
+        ownership.check_ours(self._root)
 
     def lock(self) -> AbstractContextManager[None]:
         """Keep other writers out, in this process or another. This object may take it again."""
         return self._lock.hold(self.check_writable)
 
     def write(
-        self, kind: str, meta: dict[str, Any], tensors: Mapping[str, Mapping[str, Tensor]], note: str = ""
+        self,
+        kind: str,
+        meta: dict[str, Any],
+        tensors: Mapping[str, Mapping[str, Tensor] | Packed],
+        note: str = "",
+        *,
+        keep: Collection[str] = (),
     ) -> int:
-        """Save a new version, which holds exactly what is given, and switch to it. Returns its number."""
+        """Save a new version and switch to it. Returns its number.
+
+        It holds `tensors`, and the current version's files that `keep` names, which are not read.
+        """
         meta = records.as_stored(meta)
-        encoded = {name: tensor_files.encode(name, group) for name, group in tensors.items()}
-        files = {name: records.checksum(data) for name, data in encoded.items()}
+        packed = {
+            name: group if isinstance(group, Packed) else tensor_files.pack(name, group)
+            for name, group in tensors.items()
+        }
         with self.lock(), self._writing:
-            old = self._index() or Index(kind, None, {})
+            old = records.find_index(self._root) or Index(kind, None, {})
             if old.kind != kind:
                 raise AcclimateError(
                     f"{self.path} is a {old.kind} folder and cannot hold a {kind}. Name another folder."
                 )
+            files = {name: self._digest(self._entry(old, None), name) for name in keep}
+            files |= {name: each.digest for name, each in packed.items()}
             entry = Entry(max(old.entries, default=0) + 1, _now(), note, old.current, files)
             new = history.thin(Index(kind, entry.number, {**old.entries, entry.number: entry}))
             try:
-                if not old.entries:
-                    # An empty index marks what follows as ours, should this first write be killed.
-                    records.write_index(self._root, old)
-                for name, data in encoded.items():
-                    tensor_files.put(self._root, files[name], data)
-                records.write_manifest(self._root, Manifest(kind, entry, meta))
-                records.write_index(self._root, new)
-            except BaseException as error:
-                self._abandon(old)
-                if isinstance(error, OSError):
-                    raise cannot_write(self.path, error) from error
+                with writing(self.path):
+                    if not old.entries:
+                        # An empty index marks what follows as ours, should this first write be killed.
+                        records.write_index(self._root, old)
+                    for each in packed.values():
+                        tensor_files.put(self._root, each)
+                    records.write_manifest(self._root, Manifest(kind, entry, meta))
+                    records.write_index(self._root, new)
+            except BaseException:
+                history.abandon(self._root, old)
                 raise
             history.sweep(self._root, new.entries.values())
             return entry.number
@@ -154,15 +141,13 @@ class Folder:
                 index = self._saved()
             except Damaged:
                 index = records.rebuild_index(self._root)
-            number = self._previous(index) if to is None else to
-            if to is not None and not self._intact(self._entry(index, to)):
+            number = recovery.previous(self._root, index) if to is None else to
+            if to is not None and not recovery.intact(self._root, self._entry(index, to)):
                 raise AcclimateError(
                     f"Version {to} of {self.path} is damaged. Choose another of {_listed(index)}."
                 )
-            try:
+            with writing(self.path):
                 records.write_index(self._root, replace(index, current=number))
-            except OSError as error:
-                raise cannot_write(self.path, error) from error
             return number
 
     def remove(self, kind: str) -> None:
@@ -178,27 +163,14 @@ class Folder:
                 raise AcclimateError(f"{self.path} is a {found} folder, not a {kind}, so it was left alone.")
             # The empty index is the switch: after a kill, the folder is whole or holds no version.
             empty = Index(kind, None, {})
-            try:
+            with writing(self.path):
                 records.write_index(self._root, empty)
-            except OSError as error:
-                raise cannot_write(self.path, error) from error
-            self._abandon(empty)
+            history.abandon(self._root, empty)
         with suppress(OSError):
             self._root.rmdir()
 
-    def _index(self) -> Index | None:
-        """None where no write has been completed."""
-        try:
-            manifests = self._root.glob(f"{records.MANIFESTS}/*.json")
-            if not (self._root / records.INDEX).exists() and not any(map(records.is_manifest, manifests)):
-                return None
-        except OSError as error:
-            raise AcclimateError(f"Cannot read {self.path}: {error.strerror}. Check the path.") from error
-        index = records.read_index(self._root)
-        return index if index.entries else None
-
     def _saved(self) -> Index:
-        index = self._index()
+        index = records.find_index(self._root)
         if index is None:
             raise self._not_ours()
         return index
@@ -224,49 +196,13 @@ class Folder:
                 if index == seen:
                     raise
 
-    def _verify(self, entry: Entry) -> None:
-        records.read_manifest(self._root, entry.manifest)
-        for digest in entry.files.values():
-            tensor_files.verified(self._root, digest)
-
-    def _intact(self, entry: Entry) -> bool:
-        try:
-            self._verify(entry)
-        except Damaged:
-            return False
-        return True
-
-    def _previous(self, index: Index) -> int:
-        earlier = list(reversed(index.entries)) if index.current is None else index.ancestors(index.current)
-        for number in earlier:
-            if self._intact(index.entries[number]):
-                return number
-        others = [n for n, entry in index.entries.items() if n != index.current and self._intact(entry)]
-        if others:
-            remedy = f"Name one of {', '.join(map(str, others))} with --to."
-        elif index.current is not None and self._intact(index.entries[index.current]):
-            remedy = f"It stays at version {index.current}; to start afresh, use a new folder."
-        else:
-            remedy = "Restore it from a copy, or start afresh in a new folder."
-        raise AcclimateError(f"{self.path} has no earlier version that is intact. {remedy}")
-
-    def _abandon(self, old: Index) -> None:
-        """Give back the space of a failed write, unless it failed after the switch."""
-        with suppress(OSError, AcclimateError):
-            now = self._index()
-            if now is not None and now != old:
-                return
-            history.sweep(self._root, old.entries.values())
-            if now is None:
-                for part in (records.MANIFESTS, records.TENSORS):
-                    with suppress(FileNotFoundError):
-                        (self._root / part).rmdir()
-                (self._root / records.INDEX).unlink()
-
-
-def is_litter(name: str) -> bool:
-    """Whether a folder that holds a file of this name still counts as empty."""
-    return name.lower() in _LITTER or name.startswith(_LITTER_PREFIXES) or bool(TEMPORARY.fullmatch(name))
+    def _digest(self, entry: Entry, name: str) -> str:
+        if name not in entry.files:
+            raise AcclimateError(
+                f"Version {entry.number} of {self.path} holds {sorted(entry.files)}, not {name!r}. "
+                "Check that this is the right folder."
+            )
+        return entry.files[name]
 
 
 def _listed(index: Index) -> str:

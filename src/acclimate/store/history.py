@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from acclimate.errors import AcclimateError
+from acclimate.store import records
 from acclimate.store.atomic import TEMPORARY
 from acclimate.store.records import MANIFEST_NAME, MANIFESTS, NEXT_INDEX, TENSORS, TENSORS_NAME, Entry, Index
 from acclimate.store.tensors import file_name
@@ -39,3 +41,17 @@ def sweep(folder: Path, entries: Iterable[Entry]) -> None:
     # A report may be on its way into the folder, under a temporary name as well.
     with suppress(OSError):
         (folder / NEXT_INDEX).unlink()
+
+
+def abandon(folder: Path, old: Index) -> None:
+    """Give back the space of a write that began from `old` and failed, unless that was after the switch."""
+    with suppress(OSError, AcclimateError):
+        now = records.find_index(folder)
+        if now is not None and now != old:
+            return
+        sweep(folder, old.entries.values())
+        if now is None:
+            for part in (MANIFESTS, TENSORS):
+                with suppress(FileNotFoundError):
+                    (folder / part).rmdir()
+            (folder / records.INDEX).unlink()

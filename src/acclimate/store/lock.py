@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import errno
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from acclimate.errors import AcclimateError
-from acclimate.store.atomic import cannot_write, make_folders
+from acclimate.store.atomic import make_folders, writing
 from acclimate.store.records import INDEX
 
 LOCK = ".acclimate.lock"
 
 _PATIENCE_SECONDS = 0.2
+
+
+class InUse(AcclimateError):
+    """Another writer holds the lock."""
 
 
 class WriterLock:
@@ -47,26 +53,30 @@ def _locked(folder: Path) -> Iterator[None]:
     from filelock import FileLock, Timeout
 
     lock = FileLock(folder / LOCK, thread_local=False)
-    try:
-        made = make_folders(folder)
-        lock.acquire(timeout=_PATIENCE_SECONDS)
-    except Timeout as error:
-        raise AcclimateError(
-            f"{folder} is in use by another writer, which holds its lock. "
-            "Wait for that run to end, or give this one a folder of its own."
-        ) from error
-    except OSError as error:
-        raise cannot_write(folder, error) from error
-    try:
-        yield
-    finally:
-        # A run that saved nothing leaves nothing.
-        unused = not (folder / INDEX).exists()
-        if unused:
-            with suppress(OSError):
-                (folder / LOCK).unlink()
-        lock.release()
-        if unused:
-            with suppress(OSError):
-                for path in made:
-                    path.rmdir()
+    with ExitStack() as held:
+        with writing(folder):
+            held.callback(_remove_empty, [each for each in (folder, *folder.parents) if not each.exists()])
+            make_folders(folder)
+            # An old lock file may be writable in a folder that is not, and the first save may be hours away.
+            if not os.access(folder, os.W_OK):
+                raise PermissionError(errno.EACCES, "The folder is read-only")
+            try:
+                lock.acquire(timeout=_PATIENCE_SECONDS)
+            except Timeout as error:
+                raise InUse(
+                    f"{folder} is in use by another writer, which holds its lock. "
+                    "Wait for that run to end, or give this one a folder of its own."
+                ) from error
+        held.callback(lock.release)
+        try:
+            yield
+        finally:
+            if not (folder / INDEX).exists():  # A run that saved nothing leaves nothing.
+                with suppress(OSError):
+                    (folder / LOCK).unlink()
+
+
+def _remove_empty(folders: list[Path]) -> None:
+    for folder in folders:
+        with suppress(OSError):
+            folder.rmdir()

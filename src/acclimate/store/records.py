@@ -3,9 +3,11 @@
 import hashlib
 import json
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -111,8 +113,24 @@ class Manifest(NamedTuple):
 _MALFORMED = (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError)
 
 
+def find_index(folder: Path) -> Index | None:
+    """None where no write has been completed."""
+    try:
+        if not (folder / INDEX).exists() and not any(map(_is_manifest, folder.glob(f"{MANIFESTS}/*.json"))):
+            return None
+    except OSError as error:
+        raise AcclimateError(f"Cannot read {folder}: {error.strerror}. Check the path.") from error
+    index = read_index(folder)
+    return index if index.entries else None
+
+
 def read_index(folder: Path) -> Index:
-    content = _read(folder, INDEX)
+    return _parse_index(folder, read_bytes(folder, INDEX))
+
+
+@lru_cache(maxsize=4)  # Opening a model looks up each of its files, of which it may have hundreds.
+def _parse_index(folder: Path, data: bytes) -> Index:
+    content = _decode(folder, INDEX, data)
     with suppress(*_MALFORMED):
         entries = {entry.number: entry for entry in map(Entry.from_json, content["versions"])}
         if content["current"] in entries or (content["current"] is None and not entries):
@@ -122,12 +140,12 @@ def read_index(folder: Path) -> Index:
 
 def write_index(folder: Path, index: Index) -> None:
     versions = [entry.to_json() for entry in index.entries.values()]
-    with replacing(folder / INDEX, via=NEXT_INDEX) as file:
+    with replacing(folder / INDEX, via=NEXT_INDEX, result=index.current is not None) as file:
         file.write(_encode({"kind": index.kind, "current": index.current, "versions": versions}))
 
 
 def read_manifest(folder: Path, name: str) -> Manifest:
-    content = _read(folder, name)
+    content = _decode(folder, name, read_bytes(folder, name))
     with suppress(*_MALFORMED):
         entry = Entry.from_json(content["version"])
         if entry.manifest == name:
@@ -142,7 +160,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
         file.write(_encode({"kind": kind, "version": entry.to_json(), "meta": meta}))
 
 
-def is_manifest(path: Path) -> bool:
+def _is_manifest(path: Path) -> bool:
     """Tells a folder of ours that lost its index from someone else's with the same file names."""
     with suppress(AcclimateError):
         read_manifest(path.parent.parent, f"{MANIFESTS}/{path.name}")
@@ -176,14 +194,28 @@ def as_stored(meta: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_bytes(folder: Path, name: str) -> bytes:
-    try:
+    with reading(folder, name):
         return (folder / name).read_bytes()
+
+
+@contextmanager
+def reading(folder: Path, name: str) -> Iterator[None]:
+    """Turn a failure to read a stored file into a refusal."""
+    try:
+        yield
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
         raise Damaged(folder, name, "is missing") from error
     except PermissionError as error:
         raise AcclimateError(f"Cannot read {folder / name}: {error.strerror}. Check its rights.") from error
     except OSError as error:
         raise Damaged(folder, name, f"cannot be read ({error.strerror})") from error
+
+
+def newer_format(what: object, version: object) -> AcclimateError:
+    return AcclimateError(
+        f"{what} has format version {version}, which is newer than the {FORMAT_VERSION} that this "
+        "Acclimate reads. Install a newer Acclimate."
+    )
 
 
 def checksum(data: bytes) -> str:
@@ -195,8 +227,7 @@ def _seal(content: Any) -> str:
     return checksum(json.dumps(content, separators=(",", ":")).encode())
 
 
-def _read(folder: Path, name: str) -> Any:
-    data = read_bytes(folder, name)
+def _decode(folder: Path, name: str, data: bytes) -> Any:
     try:
         record = json.loads(data)
         version = record["format_version"]
@@ -205,10 +236,7 @@ def _read(folder: Path, name: str) -> Any:
     except _MALFORMED as error:
         raise Damaged(folder, name, "is not the JSON that was written") from error
     if newer:
-        raise AcclimateError(
-            f"{folder} has format version {version}, which is newer than the {FORMAT_VERSION} that this "
-            "Acclimate reads. Install a newer Acclimate."
-        )
+        raise newer_format(folder, version)
     if not intact:
         raise Damaged(folder, name, "does not match its checksum")
     return record["content"]

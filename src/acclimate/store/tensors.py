@@ -2,24 +2,32 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from acclimate.errors import AcclimateError
 from acclimate.store.atomic import make_folders, replacing
-from acclimate.store.records import TENSORS, Damaged, checksum, read_bytes
+from acclimate.store.records import TENSORS, Damaged, checksum, read_bytes, reading
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+
+class Packed(NamedTuple):
+    """A file's bytes and their SHA-256, which any number of folders can take."""
+
+    digest: str
+    data: bytes
 
 
 def file_name(digest: str) -> str:
     return f"{TENSORS}/{digest}.safetensors"
 
 
-def encode(name: str, tensors: Mapping[str, Tensor]) -> bytes:
+def pack(name: str, tensors: Mapping[str, Tensor]) -> Packed:
     import torch
     from safetensors.torch import save
 
@@ -34,11 +42,13 @@ def encode(name: str, tensors: Mapping[str, Tensor]) -> bytes:
                 f"The tensor {key!r} of {name!r} holds NaN or infinity, so nothing was saved. "
                 "Check the weights and the inputs that produced it."
             )
-    return save(copies)
+    data = save(copies)
+    return Packed(checksum(data), data)
 
 
-def put(folder: Path, digest: str, data: bytes) -> None:
+def put(folder: Path, packed: Packed) -> None:
     """Store a file, unless an intact copy is there already."""
+    digest, data = packed
     with suppress(Damaged):
         if read_bytes(folder, file_name(digest)) == data:
             return
@@ -47,18 +57,24 @@ def put(folder: Path, digest: str, data: bytes) -> None:
         file.write(data)
 
 
-def verified(folder: Path, digest: str) -> bytes:
-    data = read_bytes(folder, file_name(digest))
-    if checksum(data) != digest:
-        raise Damaged(folder, file_name(digest), "does not match its checksum")
-    return data
+def verify(folder: Path, digest: str) -> None:
+    """Check a file without holding it in memory."""
+    with reading(folder, file_name(digest)), (folder / file_name(digest)).open("rb") as file:
+        _compare(folder, digest, hashlib.file_digest(file, "sha256").hexdigest())
 
 
 def get(folder: Path, digest: str) -> dict[str, Tensor]:
     from safetensors import SafetensorError
     from safetensors.torch import load
 
+    data = read_bytes(folder, file_name(digest))
+    _compare(folder, digest, checksum(data))
     try:
-        return dict(sorted(load(verified(folder, digest)).items()))
+        return dict(sorted(load(data).items()))
     except SafetensorError as error:
         raise Damaged(folder, file_name(digest), "is not a safetensors file") from error
+
+
+def _compare(folder: Path, digest: str, found: str) -> None:
+    if found != digest:
+        raise Damaged(folder, file_name(digest), "does not match its checksum")

@@ -4,7 +4,9 @@ import hashlib
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from typing import IO
 
 import numpy as np
 import torch
@@ -38,8 +40,9 @@ class Examples:
         advance: Callable[[int], object] = lambda done: None,
     ) -> None:
         self._preprocessing = preprocessing
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115 - It lives as long as this object.
-        weakref.finalize(self, self._file.close)
+        with _spooling():
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115 - It lives as long as this object.
+        weakref.finalize(self, _discard, self._file)
         self.labels: list[int] = []
         self.digests: list[int] = []
         self.failures: list[Row] = []
@@ -54,7 +57,9 @@ class Examples:
                     self.repeats += 1
                     continue
                 seen.add(key)
-                self._file.write(data)
+                with _spooling():
+                    self._file.write(data)
+                    self._file.flush()
                 self.labels.append(key[0])
                 self.digests.append(key[1])
             advance(done := done + len(batch.items))
@@ -94,6 +99,22 @@ def with_labels(items: Iterable[Item], labels: str | Sequence[str]) -> Iterator[
             yield replace(item, label=str(listed[count - 1]))
     if count != len(listed):
         raise AcclimateError(f"There are {count:,} images and {len(listed):,} labels. Give one for each.")
+
+
+@contextmanager
+def _spooling() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise AcclimateError(
+            f"Cannot write the resized images to a temporary file: {error.strerror}. Free some space, or set "
+            "TMPDIR to a folder that has some."
+        ) from error
+
+
+def _discard(file: IO[bytes]) -> None:
+    with suppress(OSError):  # Closing tries a failed write again.
+        file.close()
 
 
 def _limited(items: Iterable[Item]) -> Iterator[Item]:

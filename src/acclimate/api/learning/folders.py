@@ -12,6 +12,7 @@ from acclimate.api.learning.record import DEFAULT_BACKBONE, MAX_IMAGES, too_many
 from acclimate.errors import AcclimateError
 from acclimate.images.inputs import survey
 from acclimate.store import Folder
+from acclimate.store.ownership import contents
 
 if TYPE_CHECKING:
     from acclimate.api.learning.learner import Learner
@@ -52,8 +53,9 @@ def learning(
     folder = Folder(model)
     if not folder.exists():
         learner = Learner(backbone or DEFAULT_BACKBONE, method, **opening, **settings)
-        yield learner
-        learner.save(model, store_weights=store_weights)
+        with folder.lock():
+            yield learner
+            learner.save(folder, store_weights=store_weights)
         return
     with folder.lock():
         if backbone is not None and not _is_backbone(backbone, card := ModelCard.read(folder)):
@@ -85,15 +87,15 @@ def rename_class(model: Path, old: str, new: str) -> None:
                 f"'{model}' is a site, whose class names are part of its prompts. Make a new site."
             )
         changed = renamed(card, old, new)
-        names = ["weights", "calibration", "seen", *(card.learnt.files if card.learnt else [])]
-        tensors = {name: folder.tensors(name) for name in names if folder.has(name)}
-        folder.write(card.kind, changed.model_dump(mode="json"), tensors, f"renamed {old} to {new}")
+        folder.verify()
+        note = f"renamed {old} to {new}"
+        folder.write(card.kind, changed.model_dump(mode="json"), {}, note, keep=folder.files())
 
 
 def check_empty(out: Path, model: Path | None) -> None:
     """Refuse to put groups among other files."""
     refuse_inside(out, model)
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+    if out.exists() and (not out.is_dir() or contents(out)):
         raise AcclimateError(f"'{out}' is not an empty folder. Name a new one, so that nothing is mixed up.")
 
 

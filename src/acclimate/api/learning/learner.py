@@ -148,7 +148,8 @@ class Learner:
                 )
             if version is None or self._changes or len(self._versions) > 1:
                 note = "; ".join(self._changes[-3:]) or "saved"
-                self._versions[place], self._changes = stored.write(target, known, self._weights, note), []
+                weights = None if version is not None and target.has("weights") else self._weights
+                self._versions[place], self._changes = stored.write(target, known, weights, note), []
 
     def _learnt(self) -> Knowledge:
         if not self._knowledge.state:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from acclimate.api.cards import ModelCard
 from acclimate.errors import AcclimateError
-from acclimate.images.labels import LabelMatcher
+from acclimate.images.labels import LabelMatcher, fold_label
 
 MAX_CLASSES = 25_000
 MAX_NAME = 255
@@ -17,7 +17,7 @@ class ClassNames:
         self.classes = list(classes)
         self._positions = {name: position for position, name in enumerate(classes)}
         self._old = LabelMatcher(dict(aliases) | {name: name for name in classes})
-        self._new: list[str] = []
+        self._new: dict[str, str] = {}  # by folded name
 
     def find(self, label: str) -> int:
         """The position of the old class that `label` names."""
@@ -29,7 +29,7 @@ class ClassNames:
     def position(self, label: str) -> int:
         """The position of the class that `label` names, in any letter case. A new name starts a class."""
         if label not in self._positions:
-            name = self._old(label) or LabelMatcher(self._new)(label)
+            name = self._old(label) or self._new.get(fold_label(label))
             if name is None:
                 if len(self.classes) >= MAX_CLASSES:
                     raise AcclimateError(
@@ -38,7 +38,7 @@ class ClassNames:
                 name = checked(label)
                 self._positions[name] = len(self.classes)
                 self.classes.append(name)
-                self._new.append(name)
+                self._new[fold_label(name)] = name
             self._positions[label] = self._positions[name]
         return self._positions[label]
 

@@ -8,7 +8,7 @@ from acclimate.api.learning.examples import Examples
 from acclimate.api.learning.knowledge import Knowledge
 from acclimate.api.learning.names import ClassNames
 from acclimate.api.model import Model
-from acclimate.images.inputs import Inputs, iter_items
+from acclimate.images.inputs import Inputs, iter_entries, iter_items
 from acclimate.incremental.auto import MAX_FEATURES
 from acclimate.incremental.auto.extension import Extension
 
@@ -21,10 +21,10 @@ def introduce(model: Model, images: Inputs, calibration: Mapping[str, Tensor], s
     card, network = model.card, model.network
     if card.dense or card.head is None or network.head_weight.shape[1] > MAX_FEATURES:
         return None
-    if {item.label for item in iter_items(images, card.spellings)} - {None} != set(card.classes):
+    labelled = [entry for entry in iter_entries(images, card.spellings) if entry.label is not None]
+    if {entry.label for entry in labelled} != set(card.classes):
         return None
-    labelled = (item for item in iter_items(images, card.spellings) if item.label is not None)
-    examples = Examples(labelled, ClassNames(card.classes, card.aliases), card.preprocessing)
+    examples = Examples(iter_items(labelled), ClassNames(card.classes, card.aliases), card.preprocessing)
     method = Extension(network, {})
     empty = Knowledge.empty(card, method, calibration)
     return empty.plus(method, examples, card.classes, seed, lambda stage, done, total: None)[0]

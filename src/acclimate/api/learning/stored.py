@@ -19,17 +19,21 @@ from acclimate.store import Folder
 _ONLY_TO_LEARN = ("learnt.sums",)
 
 
-def write(folder: Folder, knowledge: Knowledge, weights: Mapping[str, Tensor], note: str) -> int:
-    """Save a version. Each part of the state is a file, which later versions share until it changes."""
+def write(folder: Folder, knowledge: Knowledge, weights: Mapping[str, Tensor] | None, note: str) -> int:
+    """Save a version. Each part of the state is a file, which later versions share until it changes.
+
+    `weights` are the backbone's, or None for those that the folder has.
+    """
     parts: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
     for name, value in knowledge.state.items():
         parts[f"learnt.{name.partition('.')[0]}"][name] = value
     record = knowledge.record.model_copy(update={"files": sorted(parts)})
     card = knowledge.card.model_copy(update={"learnt": record})
     tensors = {**parts, "calibration": knowledge.calibration, "seen": {"images": knowledge.seen}}
-    return folder.write(
-        card.kind, card.model_dump(mode="json"), tensors | ({} if card.hub else {"weights": weights}), note
-    )
+    if weights is not None and not card.hub:
+        tensors["weights"] = weights
+    keep = ["weights"] if weights is None else []
+    return folder.write(card.kind, card.model_dump(mode="json"), tensors, note, keep=keep)
 
 
 def read(folder: Folder, version: int) -> Knowledge:

@@ -1,7 +1,6 @@
 """Copy the images that a model rejects into folders, by likeness, for the user to name."""
 
 import shutil
-import tempfile
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
@@ -22,6 +21,8 @@ from acclimate.images.paths import IMAGE_SUFFIXES
 from acclimate.images.sheet import contact_sheet
 from acclimate.incremental.groups import group
 from acclimate.incremental.method import features
+from acclimate.store.atomic import replacing, writing
+from acclimate.store.staging import filling
 
 MAX_UNKNOWN = 100_000
 
@@ -67,13 +68,10 @@ def gather(
             f"'{model.card.name}' has no unknown score. A model gets one from `acclimate learn`, or from "
             "`acclimate init --calibrate`, with a few labelled images of each class."
         )
-    check_empty(out, model.folder)
-    out.mkdir(parents=True, exist_ok=True)
     found, pictures = Found(), Pictures()
     copies: list[tuple[Path, str]] = []
     vectors: list[Tensor] = []
-    # Hidden, so that it isn't read if `out` lies among the inputs.
-    with tempfile.TemporaryDirectory(prefix=".", dir=out) as staging:
+    with filling(out, lambda: check_empty(out, model.folder)) as staged:
         for batch in model.batches(inputs, _BATCH):
             rows = model.answer(batch, model.network.logits)
             found.failures += [row for row in rows if row.error]
@@ -81,14 +79,16 @@ def gather(
             if chosen := [position for position, row in enumerate(readable) if row.unknown]:
                 vectors.append(features(model.network, batch.tensor[chosen]).cpu())
             for position in chosen:
-                copy = _copy(batch.readable[position], Path(staging), len(copies) + 1, pictures)
+                with writing(out):
+                    copy = _copy(batch.readable[position], staged, len(copies) + 1, pictures)
                 copies.append((copy, readable[position].label or ""))
             found.images, found.unknown = found.images + len(rows), len(copies)
             if found.unknown > MAX_UNKNOWN:
                 raise AcclimateError(f"More than {MAX_UNKNOWN:,} images are unknown. Give fewer at a time.")
             advance(len(rows))
         if copies:
-            found.groups = _sort(copies, *group(torch.cat(vectors), groups), out)
+            with writing(out):
+                found.groups = _sort(copies, *group(torch.cat(vectors), groups), staged)
             found.sheet = str(out / SHEET)
     return found
 
@@ -98,8 +98,11 @@ def _copy(item: Item, folder: Path, number: int, pictures: Pictures) -> Path:
     name = item.relative
     stem = f"{number:05d}-{name.stem[:_LONGEST_STEM]}"
     if isinstance(item.source, Path) and item.box is None and name.suffix.lower() in IMAGE_SUFFIXES:
-        return shutil.copyfile(item.source, folder / f"{stem}{name.suffix}")
-    pictures(item).save(target := folder / f"{stem}.png")
+        with item.source.open("rb") as source, replacing(target := folder / f"{stem}{name.suffix}") as file:
+            shutil.copyfileobj(source, file)
+    else:
+        with replacing(target := folder / f"{stem}.png") as file:
+            pictures(item).save(file, "PNG")
     return target
 
 
@@ -109,7 +112,8 @@ def _sort(copies: list[tuple[Path, str]], numbers: Tensor, nearness: Tensor, out
         members.setdefault(int(numbers[position]), []).append(copies[position])
     # The images that belong to no group come last.
     named = {GROUP.format(number): members[number] for number in sorted(members, key=lambda n: (not n, n))}
-    contact_sheet({name: [path for path, _ in held] for name, held in named.items()}).save(out / SHEET)
+    with replacing(out / SHEET) as file:
+        contact_sheet({name: [path for path, _ in held] for name, held in named.items()}).save(file, "PNG")
     for name, held in named.items():
         (out / name).mkdir()
         for path, _ in held:

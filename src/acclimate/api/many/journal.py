@@ -5,7 +5,6 @@ import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +15,7 @@ from acclimate.api.rows import FIELDS, Row
 from acclimate.api.summary import MaskScore
 from acclimate.errors import AcclimateError
 from acclimate.images.paths import printable
-from acclimate.store.atomic import cannot_write, replacing
+from acclimate.store.atomic import replacing, writing
 
 MAX_VISITS = 1000
 
@@ -107,18 +106,22 @@ class Journal:
     def appending(self) -> Iterator[None]:
         """Drop the rows that were written after the state's last save. Only the state's writer may."""
         path = self.part.journal
-        with _writing(path):
+        with writing(path):
             if not path.exists():
                 with replacing(path):  # This also syncs its name.
                     pass
             self._file = path.open("r+b")
-        with self._file:
-            self._file.truncate(self._file.seek(self.visit.size))
+        try:
+            with writing(path):
+                self._file.truncate(self._file.seek(self.visit.size))
             yield
+        finally:
+            with suppress(OSError):  # Closing tries again what `append` has already failed to write.
+                self._file.close()
 
     def append(self, entries: Sequence[Entry]) -> None:
         data = b"".join(entry.encode() for entry in entries)
-        with _writing(self.part.journal):
+        with writing(self.part.journal):
             self._file.write(data)
             self._file.flush()
         self._hash.update(data)
@@ -129,15 +132,7 @@ class Journal:
 
     def sync(self) -> dict[str, Any]:
         """Put the rows on the disk. Returns the notes that make them count, once the state is saved."""
-        with _writing(self.part.journal):
+        with writing(self.part.journal):
             os.fsync(self._file.fileno())
         self.visit.digest = self._hash.hexdigest()
         return {_NOTES: [each.model_dump(mode="json") for each in [*self.others, self.visit][-MAX_VISITS:]]}
-
-
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise cannot_write(path, error) from error

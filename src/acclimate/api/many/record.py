@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from acclimate.errors import AcclimateError
-from acclimate.store import atomic_write
-from acclimate.store.folder import is_litter
+from acclimate.store.atomic import replacing, writing
 from acclimate.store.lock import WriterLock
+from acclimate.store.ownership import contents
 
 _RECORD = "run.json"
 _FORMAT = 1
@@ -67,7 +67,7 @@ class ResumeFolder:
 
     def write(self, record: Record) -> None:
         """Switch to `record`, and delete what an earlier one kept."""
-        with atomic_write(self.path / _RECORD, "w") as file:
+        with writing(self.path), replacing(self.path / _RECORD, "w") as file:
             json.dump(asdict(record), file, indent=1)
         self._sweep(keep=record.id)
 
@@ -83,7 +83,7 @@ class ResumeFolder:
     def _check(self) -> None:
         if not os.path.lexists(self.path) or self.read() is not None:
             return
-        if not self.path.is_dir() or not all(is_litter(path.name) for path in self.path.iterdir()):
+        if not self.path.is_dir() or contents(self.path):
             raise AcclimateError(
                 f"This run would keep its progress in '{self.path}', which Acclimate didn't make. "
                 "Name another --out."

@@ -7,8 +7,6 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 
-from filelock import Timeout
-
 from acclimate.api.many.backlog import Task, backlog
 from acclimate.api.many.job import Part, file_digest
 from acclimate.api.many.journal import Entry, Journal, Source
@@ -18,6 +16,7 @@ from acclimate.api.stream import Stream
 from acclimate.api.summary import score_masks
 from acclimate.errors import AcclimateError
 from acclimate.images.inputs import Item
+from acclimate.store.lock import InUse
 
 Steps = Generator[int, None, None]
 
@@ -69,8 +68,8 @@ def _open(model: Model, part: Part, patience: float) -> Stream:
     while True:
         try:
             return model.stream(part.state, method, seed=seed, save_every=math.inf, **settings)
-        except AcclimateError as error:
-            if not isinstance(error.__cause__, Timeout) or time.monotonic() >= deadline:
+        except InUse:
+            if time.monotonic() >= deadline:
                 raise
 
 

@@ -17,6 +17,7 @@ from acclimate.models.clip_towers import ImageTower, TextTower
 from acclimate.models.origin import Architecture, HubRevision
 from acclimate.models.weights import fingerprint
 from acclimate.store import Folder
+from acclimate.store.tensors import Packed, pack
 
 TOWERS = ("image", "text")
 
@@ -37,6 +38,7 @@ class Backbone:
         self.weights, self.device = weights, device
         self._fingerprints = dict(expected or {})
         self._texts: dict[tuple[object, ...], TextTower] = {}
+        self._packed: dict[str, Packed] = {}
         self._building = threading.Lock()
 
     @classmethod
@@ -67,6 +69,12 @@ class Backbone:
     def fingerprint(self) -> str:
         """Of both towers, and of all else that decides their features, such as the activation."""
         return digest(self.towers, self.architecture.config, self.preprocessing.model_dump(mode="json"))
+
+    def packed(self, tower: str) -> Packed:
+        """A tower's weights as a stored file, which is made once for any number of new sites."""
+        if tower not in self._packed:
+            self._packed[tower] = pack(tower, self.weights(tower))
+        return self._packed[tower]
 
     def new_image_tower(self) -> ImageTower:
         """On the CPU, and not kept here: for a caller that makes its own copy."""

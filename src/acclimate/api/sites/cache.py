@@ -4,7 +4,7 @@ import hashlib
 import os
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -13,10 +13,12 @@ import torch
 from torch import Tensor
 
 from acclimate.api.sites.backbone import Backbone
-from acclimate.errors import AcclimateError
 
 MAX_EMBEDDINGS = 250_000
 
+_SEAL = 8  # bytes
+_GET = "SELECT feature FROM embeddings WHERE key = ?"
+_PUT = "REPLACE INTO embeddings VALUES (?, ?, ?)"
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS embeddings (key BLOB PRIMARY KEY, used REAL, feature BLOB);
 CREATE INDEX IF NOT EXISTS by_use ON embeddings (used);
@@ -36,12 +38,23 @@ def cache_key(backbone: str, pixels: bytes) -> bytes:
 
 
 class Embedder:
-    """Turns preprocessed images into unit features, and runs the image tower only on those that are new."""
+    """Turns preprocessed images into unit features, and runs the image tower only on those that are new.
 
-    def __init__(self, backbone: Backbone, database: sqlite3.Connection | None) -> None:
-        self._backbone, self._database = backbone, database
-        self._fingerprint = backbone.fingerprint
+    The cache only saves time. If it fails, the embedder goes on without it, and `problem` says why.
+    """
+
+    def __init__(self, backbone: Backbone, *, cache: bool) -> None:
+        self._backbone, self._fingerprint = backbone, backbone.fingerprint
+        self._database: sqlite3.Connection | None = None
         self.computed = 0
+        self.problem: str | None = None
+        if cache:
+            with self._trying():
+                # Embeddings tell much of their images, so only the user may read them.
+                cache_file().parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                cache_file().touch(mode=0o600)
+                self._database = sqlite3.connect(cache_file(), timeout=60)
+                self._database.executescript(_SCHEMA)
 
     def __call__(self, images: Tensor) -> Tensor:
         """(N, D), on the CPU, for (N, C, H, W) with N of 1 or more."""
@@ -49,53 +62,56 @@ class Embedder:
             return self._compute(images)
         digests = (hashlib.sha256(image.contiguous().numpy().data).digest() for image in images)
         keys = [cache_key(self._fingerprint, each) for each in digests]
-        look_up = "SELECT feature FROM embeddings WHERE key = ?"
-        found = {key: row[0] for key in keys for row in self._database.execute(look_up, [key]).fetchall()}
+        found = {key: feature for key in keys if (feature := self._look_up(key))}
         if new := {key: position for position, key in enumerate(keys) if key not in found}:
             features = self._compute(images[list(new.values())]).numpy()
             found |= {key: feature.tobytes() for key, feature in zip(new, features, strict=True)}
-        with self._database:
-            rows = [(key, time.time(), feature) for key, feature in found.items()]
-            self._database.executemany("REPLACE INTO embeddings VALUES (?, ?, ?)", rows)
+        self._change(_PUT, [(key, time.time(), _sealed(key, feature)) for key, feature in found.items()])
         return torch.from_numpy(np.stack([np.frombuffer(found[key], np.float32) for key in keys]))
+
+    def close(self) -> None:
+        """The cache drops what was used longest ago, down to its limit."""
+        self._change(_TRIM, [(MAX_EMBEDDINGS,)])
+        self._disconnect()
 
     def _compute(self, images: Tensor) -> Tensor:
         self.computed += len(images)
         return self._backbone.image.embed(images).cpu()
 
+    def _look_up(self, key: bytes) -> bytes | None:
+        with self._trying():
+            for (held,) in self._database.execute(_GET, [key]).fetchall() if self._database else ():
+                if isinstance(held, bytes) and held == _sealed(key, held[:-_SEAL]):
+                    return held[:-_SEAL]
+        return None
 
-@contextmanager
-def embedding(backbone: Backbone, *, cache: bool) -> Iterator[Embedder]:
-    """An embedder. At the end, the cache drops what was used longest ago, down to its limit."""
-    if not cache:
-        yield Embedder(backbone, None)
-        return
-    file = cache_file()
-    try:
-        with closing(_open(file)) as database:
-            try:
-                yield Embedder(backbone, database)
-            finally:
-                with database:
-                    database.execute(_TRIM, [MAX_EMBEDDINGS])
-    except sqlite3.Error as error:
-        raise _unusable(file, error) from error
+    def _change(self, statement: str, rows: Sequence[tuple[object, ...]]) -> None:
+        if self._database is not None:
+            with self._trying(), self._database:
+                self._database.executemany(statement, rows)
 
+    @contextmanager
+    def _trying(self) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.Error, OSError) as error:
+            self._disconnect()
+            self.problem = (
+                f"'{cache_file()}' can't be used ({error}), so images are embedded anew in each round. "
+                "Delete it, or set XDG_CACHE_HOME to a folder that you can write to."
+            )
 
-def _open(file: Path) -> sqlite3.Connection:
-    try:
-        # Embeddings tell much of their images, so only the user may read them.
-        file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        file.touch(mode=0o600)
-    except OSError as error:
-        raise _unusable(file, error) from error
-    database = sqlite3.connect(file, timeout=60)
-    database.executescript(_SCHEMA)
-    return database
+    def _disconnect(self) -> None:
+        if self._database is not None:
+            self._database.close()
+            self._database = None
 
 
-def _unusable(file: Path, error: Exception) -> AcclimateError:
-    return AcclimateError(
-        f"The cache of embeddings, '{file}', can't be used ({error}). Delete it, set XDG_CACHE_HOME to a "
-        "folder that you can write to, or pass --no-cache."
-    )
+def embedding(backbone: Backbone, *, cache: bool) -> "closing[Embedder]":
+    """An embedder, for a `with` block."""
+    return closing(Embedder(backbone, cache=cache))
+
+
+def _sealed(key: bytes, feature: bytes) -> bytes:
+    """SQLite has no checksums, and a damaged embedding would be trained on."""
+    return feature + hashlib.sha256(key + feature).digest()[:_SEAL]

@@ -14,7 +14,8 @@ from pydantic import BaseModel, Field, ValidationError
 
 from acclimate.api.sites.record import MAX_SITES
 from acclimate.errors import AcclimateError
-from acclimate.store.atomic import replacing
+from acclimate.store.atomic import replacing, writing
+from acclimate.store.ownership import contents
 
 _KEYS = "coordinator.json"
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
@@ -42,7 +43,7 @@ class _Secret(BaseModel, frozen=True, extra="forbid", defer_build=True):
         raise AcclimateError(refusal)
 
     def write(self, path: Path) -> None:
-        with replacing(path, "w") as file:
+        with writing(path), replacing(path, "w", result=True) as file:
             Path(file.name).chmod(0o600)
             file.write(self.model_dump_json(indent=1))
 
@@ -107,7 +108,7 @@ def _check_names(sites: Sequence[str]) -> None:
 
 def _open(folder: Path, address: str) -> Keys:
     host = host_of(address)
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if folder.exists() and (not folder.is_dir() or contents(folder)):
         keys = Keys._read(
             folder / _KEYS, f"'{folder}' holds no coordinator's keys. Name a new or empty folder."
         )
@@ -124,7 +125,8 @@ def _open(folder: Path, address: str) -> Keys:
         )
     certificate, private_key = _certificate(host)
     keys = Keys(address=address, certificate=certificate, private_key=private_key)
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with writing(folder):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     keys.write(folder / _KEYS)
     return keys
 

@@ -1,9 +1,8 @@
 """A site's labelled images, as features. They stay in memory and at the site."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,8 @@ from acclimate.api.sites.cache import embedding
 from acclimate.api.sites.record import MAX_IMAGES
 from acclimate.errors import AcclimateError
 from acclimate.images.batches import iter_batches
-from acclimate.images.inputs import Inputs, iter_items, natural_key, survey
+from acclimate.images.inputs import Inputs, Item, iter_entries, iter_items, survey
+from acclimate.images.paths import natural_key, printable
 
 Progress = Callable[[int], object]
 
@@ -31,6 +31,7 @@ class Examples:
     embedded: int = 0  # how many were not in the cache
     unlabelled: Sequence[str] = ()
     failures: Sequence[str] = ()
+    cache_problem: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """A summary, fit for JSON."""
@@ -42,6 +43,7 @@ class Examples:
             "first_unlabelled": next(iter(self.unlabelled), None),
             "failed": len(self.failures),
             "failures": list(self.failures[:10]),
+            "cache_problem": self.cache_problem,
         }
 
 
@@ -49,31 +51,39 @@ def read_examples(
     images: Inputs, classes: Sequence[str], backbone: Backbone, *, cache: bool, progress: Progress
 ) -> Examples:
     """Embed the images that a folder's name or a list's label puts in one of `classes`."""
-    items = list(islice(iter_items(images, classes), MAX_IMAGES + 1))
     where = f"'{images}'" if isinstance(images, str | os.PathLike) else "The input"
-    if len(items) > MAX_IMAGES:
-        raise AcclimateError(f"{where} holds over {MAX_IMAGES:,} images. Train on a part of them.")
-    labelled = [item for item in items if item.label is not None]
-    if not labelled:
-        raise AcclimateError(
-            f"{where} holds no labelled images. Put them in folders named after the site's classes, such as "
-            f"'{classes[0]}', or name a CSV list with a label column."
-        )
-    progress(len(items) - len(labelled))
+    unlabelled: list[str] = []
+
+    def labelled() -> Iterator[Item]:
+        for count, item in enumerate(iter_items(images, classes), 1):
+            if count > MAX_IMAGES:
+                raise AcclimateError(f"{where} holds over {MAX_IMAGES:,} images. Train on a part of them.")
+            if item.label is None:
+                unlabelled.append(item.name)
+            else:
+                yield item
+
     index: dict[str | None, int] = {name: position for position, name in enumerate(classes)}
     features, labels, failures = [], [], []
     with embedding(backbone, cache=cache) as embed:
-        for batch in iter_batches(labelled, backbone.preprocessing, _BATCH):
+        for batch in iter_batches(labelled(), backbone.preprocessing, _BATCH):
             outcomes = list(zip(batch.items, batch.errors, strict=True))
             labels += [index[item.label] for item, error in outcomes if error is None]
             failures += [f"{item.name}: {error}" for item, error in outcomes if error is not None]
             if len(batch.tensor):
                 features.append(embed(batch.tensor))
             progress(len(batch.items))
+    if not (labels or failures):
+        raise AcclimateError(
+            f"{where} holds no labelled images. Put them in folders named after the site's classes, such as "
+            f"'{classes[0]}', or name a CSV list with a label column."
+        )
     if not labels:
         raise AcclimateError(f"{where} holds no labelled image that can be read. {failures[0]}")
-    unlabelled = [item.name for item in items if item.label is None]
-    return Examples(torch.cat(features), torch.tensor(labels), embed.computed, unlabelled, failures)
+    progress(len(unlabelled))
+    return Examples(
+        torch.cat(features), torch.tensor(labels), embed.computed, unlabelled, failures, embed.problem
+    )
 
 
 def classes_in(sources: Sequence[Path]) -> list[str]:
@@ -81,8 +91,7 @@ def classes_in(sources: Sequence[Path]) -> list[str]:
     names: set[str | None] = set()
     for source in sources:
         survey([source])
-        folders = [each.name for each in source.iterdir() if each.is_dir()] if source.is_dir() else []
-        for item in iter_items([source]):
-            inside = Path(item.name).relative_to(source).parts[0] if folders else None
-            names.add(inside if inside in folders else item.unmatched_label)
+        for item in iter_entries([source]):
+            first, *below = item.relative.parts
+            names.add(printable(first) if below and not item.listed else item.unmatched_label)
     return sorted((name for name in names if name), key=natural_key)

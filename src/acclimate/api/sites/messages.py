@@ -1,4 +1,7 @@
-"""What travels: a site's update and the global prompt, each one small safetensors file, and their checks."""
+"""What travels: a site's update and the global prompt, each one small safetensors file, and their checks.
+
+Prompts are NumPy arrays here, so that merging needs no torch.
+"""
 
 import hashlib
 import json
@@ -9,19 +12,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Self
 
-import torch
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 from safetensors import SafetensorError
-from safetensors.torch import load, save
-from torch import Tensor
+from safetensors.numpy import load, save
 
 from acclimate.api.sites.record import MAX_IMAGES, MAX_ROUNDS, MAX_SITES, Terms
 from acclimate.errors import AcclimateError
-from acclimate.federated.training import average
-from acclimate.store import atomic_write
+from acclimate.store import FORMAT_VERSION, atomic_write
+from acclimate.store.records import newer_format
 
 MAX_BYTES = 2**20
 
+Prompt = NDArray[np.float32]  # (tokens, width)
 Kind = Literal["update", "global"]
 _CALLED = {"update": "a site's update", "global": "a global prompt"}
 _MADE_BY = {"update": "acclimate federate train", "global": "acclimate federate merge"}
@@ -40,8 +44,8 @@ class Header(BaseModel, frozen=True, extra="forbid", defer_build=True):
     sender: str = ""
 
 
-def checksum(prompt: Tensor) -> str:
-    return hashlib.sha256(prompt.contiguous().numpy().data).hexdigest()
+def checksum(prompt: Prompt) -> str:
+    return hashlib.sha256(prompt.tobytes()).hexdigest()
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,13 +53,16 @@ class Message:
     """A prompt on its way. `name` is what refusals call it: its file, or its site."""
 
     header: Header
-    prompt: Tensor
+    prompt: Prompt
     name: str
 
     def to_bytes(self) -> bytes:
         header = self.header.model_dump_json()
         # One entry, since safetensors writes several in no fixed order.
-        return save({"prompt": self.prompt}, {"acclimate": f"{_seal(header, self.prompt)} {header}"})
+        return save(
+            {"prompt": np.ascontiguousarray(self.prompt)},
+            {"acclimate": f"{_seal(header, self.prompt)} {header}"},
+        )
 
     @classmethod
     def from_bytes(cls, data: bytes, kind: Kind, name: str) -> Self:
@@ -67,9 +74,12 @@ class Message:
             (prompt,) = load(data).values()
             table = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
             seal, text = table["__metadata__"]["acclimate"].split(" ", 1)
-            header = Header.model_validate_json(text)
-        except (SafetensorError, ValueError, KeyError, TypeError, RuntimeError):
+            version = json.loads(text)["format"]
+            header = None if version > FORMAT_VERSION else Header.model_validate_json(text)
+        except (SafetensorError, ValueError, KeyError, TypeError, AttributeError, RuntimeError):
             raise AcclimateError(f"'{name}' is damaged, or is not {_CALLED[kind]}. {remedy}") from None
+        if header is None:
+            raise newer_format(f"'{name}'", version)
         if header.kind != kind:
             raise AcclimateError(
                 f"'{name}' is {_CALLED[header.kind]}, not {_CALLED[kind]}. Use `{_MADE_BY[kind]}`."
@@ -143,7 +153,9 @@ class Round:
         header = Header(
             kind="global", terms=self.terms, round=self.number, base=self.base, images=sum(images)
         )
-        prompt = average([update.prompt for update in self.updates.values()], images)
+        # In double precision, so that the order of arrival does not show.
+        prompts = np.array([update.prompt for update in self.updates.values()], np.float64)
+        prompt = np.average(prompts, 0, images).astype(np.float32)
         return Message(header, prompt, f"the global prompt of round {self.number}")
 
 
@@ -165,17 +177,17 @@ def _prevailing(messages: Sequence[Message]) -> tuple[Terms, int, str]:
     return max(votes, key=lambda key: (votes[key], key[1]))
 
 
-def _seal(header: str, prompt: Tensor) -> str:
+def _seal(header: str, prompt: Prompt) -> str:
     return hashlib.sha256((header + checksum(prompt)).encode()).hexdigest()
 
 
-def _fault(header: Header, prompt: Tensor) -> str | None:
+def _fault(header: Header, prompt: Prompt) -> str | None:
     terms = header.terms
-    if prompt.shape != terms.shape or prompt.dtype != torch.float32 or not prompt.numel():
+    if prompt.shape != terms.shape or prompt.dtype != np.float32 or not prompt.size:
         return f"has a prompt of shape {tuple(prompt.shape)} in {prompt.dtype}, not {terms.shape} in float32"
-    if not prompt.isfinite().all():
+    if not np.isfinite(prompt).all():
         return "is not finite: it holds NaN or infinity"
-    if (longest := float(prompt.norm(dim=1).max())) > terms.reach * _ROUNDING:
+    if (longest := float(np.linalg.norm(prompt.astype(np.float64), axis=1).max())) > terms.reach * _ROUNDING:
         return f"is outsized: a token has the length {longest:.3g}, and training keeps within {terms.reach:g}"
     if header.kind == "update" and header.images > MAX_IMAGES:
         return f"is outsized: it claims {header.images:,} images, over the limit of {MAX_IMAGES:,}"

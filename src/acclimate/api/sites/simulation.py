@@ -1,8 +1,7 @@
 """A whole federation in one process, with one backbone."""
 
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -12,12 +11,13 @@ from acclimate.api.sites.backbone import Backbone
 from acclimate.api.sites.examples import Examples, Progress, classes_in, read_examples
 from acclimate.api.sites.messages import merge
 from acclimate.api.sites.record import MAX_ROUNDS, MAX_SITES, Recipe
-from acclimate.api.sites.site import refuse_existing, write_site
+from acclimate.api.sites.site import write_site
 from acclimate.api.sites.state import SiteState, checked_classes
 from acclimate.errors import AcclimateError
 from acclimate.images.labels import fold_case
 from acclimate.models.network import resolve_device
 from acclimate.store import Folder
+from acclimate.store.staging import filling
 
 _Path = str | os.PathLike[str]
 
@@ -63,11 +63,7 @@ def simulate(
             f"{MAX_SITES} sites."
         )
     sources = _named([Path(each) for each in images])
-    folders = {name: Folder(Path(out, name)) for name in sources}
-    with ExitStack() as held:
-        for folder in folders.values():
-            held.enter_context(folder.lock())
-            refuse_existing(folder)
+    with filling(Path(out), lambda: _check_free(Path(out), sources)) as staged:
         names = checked_classes(classes_in(list(sources.values())) if classes is None else classes, tokens)
         state = SiteState.new(Backbone.named(os.fspath(backbone), resolve_device(device)), names, tokens)
         examples = {
@@ -75,8 +71,16 @@ def simulate(
             for name, source in sources.items()
         }
         for name, site in federate(state, examples, rounds, shared, personal, progress).items():
-            write_site(folders[name], site, f"round {rounds}, personalized")
-    return {folders[name].path: each for name, each in examples.items()}
+            write_site(Folder(staged / name), site, f"round {rounds}, personalized")
+    return {Path(out, name): each for name, each in examples.items()}
+
+
+def _check_free(out: Path, names: Iterable[str]) -> None:
+    if os.path.lexists(out) and not out.is_dir():
+        raise AcclimateError(f"'{out}' is not a folder. Name a folder for the sites.")
+    for path in (out / name for name in names):
+        if os.path.lexists(path) and (path.is_symlink() or not path.is_dir() or any(path.iterdir())):
+            raise AcclimateError(f"'{path}' already exists. Name a new or empty folder.")
 
 
 def _named(sources: list[Path]) -> dict[str, Path]:

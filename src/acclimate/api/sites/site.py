@@ -65,7 +65,8 @@ class Site:
         """Make a site, which classifies by the names of `classes` from the start."""
         target, names = Folder(folder), checked_classes(classes, tokens)
         with target.lock():
-            refuse_existing(target)
+            if target.exists():
+                raise AcclimateError(f"'{target.path}' already exists. Name a new or empty folder.")
             shared = Backbone.named(os.fspath(backbone), resolve_device(device), store_weights=store_weights)
             write_site(target, SiteState.new(shared, names, tokens), "made")
         return cls(folder, device=device, cache=cache)
@@ -174,7 +175,7 @@ class Site:
     def next_round(self) -> tuple[Round, Message | None]:
         """For a coordinator: the round to come, and the global prompt that it starts from, if any."""
         state = self._state()
-        record, start = state.record, state.start()
+        record, start = state.record, state.start().numpy()
         if not record.round:
             return Round(record.terms, 1, checksum(start)), None
         header = Header(kind="global", terms=record.terms, round=record.round, base="", images=1)
@@ -198,12 +199,6 @@ class Site:
         return SiteState(self._backbone, card.classes, card.site, self._folder.tensors("site", version))
 
 
-def refuse_existing(folder: Folder) -> None:
-    folder.check_writable()
-    if folder.exists():
-        raise AcclimateError(f"'{folder.path}' already exists. Name a new or empty folder.")
-
-
 def write_site(folder: Folder, state: SiteState, note: str) -> None:
     """Save a new version. Weights that are not on the hub are in the folder."""
     backbone = state.backbone
@@ -218,5 +213,8 @@ def write_site(folder: Folder, state: SiteState, note: str) -> None:
         preprocessing=backbone.preprocessing,
         site=state.record,
     )
-    weights = {} if backbone.hub else {tower: backbone.weights(tower) for tower in TOWERS}
-    folder.write(card.kind, card.model_dump(mode="json"), {"site": state.tensors} | weights, note)
+    towers = () if backbone.hub else TOWERS
+    keep, weights = (
+        (towers, {}) if folder.exists() else ((), {each: backbone.packed(each) for each in towers})
+    )
+    folder.write(card.kind, card.model_dump(mode="json"), {"site": state.tensors, **weights}, note, keep=keep)

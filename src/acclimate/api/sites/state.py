@@ -85,11 +85,11 @@ class SiteState:
             kind="update",
             terms=self.record.terms,
             round=self.record.round + 1,
-            base=checksum(self.start()),
+            base=checksum(self.start().numpy()),
             images=len(examples.labels),
             sender=sender,
         )
-        return Message(header, self._fit(examples, recipe, progress), name)
+        return Message(header, self._fit(examples, recipe, progress).numpy(), name)
 
     def is_news(self, merged: Message) -> bool:
         """False for the global prompt that is already here. One that doesn't belong here is refused."""
@@ -99,7 +99,7 @@ class SiteState:
                 f"'{merged.name}' was made with {difference}, and is not for this site. Give every site the "
                 "same --backbone, --classes and --tokens."
             )
-        if theirs.round == ours.round and merged.prompt.equal(self.start()):
+        if theirs.round == ours.round and checksum(merged.prompt) == checksum(self.start().numpy()):
             return False
         if theirs.round <= ours.round:
             raise AcclimateError(
@@ -113,9 +113,8 @@ class SiteState:
         if not self.is_news(merged):
             return self
         tuned = self.record.personal_round is not None
-        return self._with(
-            ["global"] if tuned else ["global", "local"], merged.prompt, round=merged.header.round
-        )
+        prompt = torch.tensor(merged.prompt)
+        return self._with(["global"] if tuned else ["global", "local"], prompt, round=merged.header.round)
 
     def personalized(self, examples: Examples, recipe: Recipe, progress: Progress) -> Self:
         """With a new local prompt, tuned from the global one."""
