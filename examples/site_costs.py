@@ -2,6 +2,7 @@
 
     python examples/site_costs.py CLASS_FOLDERS [step] [auto] [tpt] [--turns N]
 
+This is the script behind "Cost at sites" in docs/benchmarks.md, and it reaches into Acclimate's internals.
 Times are CPU seconds of this process. The plain prompt step of 100 classes needs about 6 GB.
 """
 
@@ -9,17 +10,23 @@ import argparse
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import open_clip
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 import acclimate
 from acclimate.api.sites.examples import classes_in
 from acclimate.api.sites.record import BACKBONE, TOKENS
 from acclimate.federated import training
 from acclimate.images.random_crops import random_crops
+
+MEASURES = ["step", "auto", "tpt"]
+
+Ways = tuple[Callable[[int], Tensor | None], Callable[[int], Tensor | None]]
 
 
 class Costs:
@@ -32,7 +39,8 @@ class Costs:
         self.images = next(self.model.batches(folder, 16)).tensor
         self.text = self.model.text()
 
-    def plain_classes(self, prompt):
+    def plain_classes(self, prompt: Tensor) -> Tensor:
+        """The (C, D) class features of a (tokens, width) prompt, by open_clip's 77-token pass."""
         names = [name.replace("_", " ") for name in self.model.classes]
         tokens = open_clip.tokenize([f"{'x ' * len(prompt)}{name}." for name in names])
 
@@ -44,9 +52,13 @@ class Costs:
         with self.clip.token_embedding.register_forward_hook(insert):
             return self.clip.encode_text(tokens, normalize=True) * self.clip.logit_scale.exp()
 
-    def step(self):
+    def step(self) -> Ways:
+        """One step of training the prompt, on made-up image features."""
         start = training.first_prompt(self.text, TOKENS)
-        features, labels = F.normalize(torch.randn(160, self.clip.embed_dim)), torch.arange(160) % 2
+        features = F.normalize(
+            torch.randn(160, self.clip.embed_dim, generator=torch.Generator().manual_seed(0))
+        )
+        labels = torch.arange(160) % 2
 
         def plain(_):
             prompt = start.clone().requires_grad_()
@@ -59,7 +71,8 @@ class Costs:
         ours(0)
         return plain, ours
 
-    def auto(self, size):
+    def auto(self, size: int) -> Ways:
+        """Adapting to `size` images, against only encoding them."""
         adapter, batch = self.model.adapter("auto", {}, 0), self.images[:size]
 
         def plain(_):
@@ -71,11 +84,12 @@ class Costs:
         ours(0)
         return plain, ours
 
-    def tpt(self):
+    def tpt(self) -> Ways:
+        """Tuning a prompt for one image. Both ways return its logits."""
         adapter, generator = self.model.adapter("tpt", {}, 0), torch.Generator().manual_seed(0)
 
         def plain(turn):
-            image = self.images[turn]
+            image = self.images[turn % len(self.images)]
             views = self.clip.encode_image(torch.cat([image[None], random_crops(image, 63, generator)]), True)
             prompt = self.text.words(training.ZERO_SHOT).clone().requires_grad_()
             chances = (views @ self.plain_classes(prompt).T).softmax(1)
@@ -84,10 +98,11 @@ class Costs:
             torch.optim.AdamW([prompt], lr=0.005).step()
             return self.plain_classes(prompt.detach()) @ views[0]
 
-        return plain, lambda turn: adapter(self.images[turn, None])[0]
+        return plain, lambda turn: adapter(self.images[turn % len(self.images), None])[0]
 
 
-def compare(name, ways, turns):
+def compare(name: str, ways: Ways, turns: int) -> None:
+    """Print the median times, and how far the two answers differ where there are any."""
     seconds = [], []
     for turn in range(turns):
         answers = []
@@ -99,15 +114,17 @@ def compare(name, ways, turns):
             same = bool(answers[0].argmax() == answers[1].argmax())
             print(f"{name}: same label: {same}; logits within {(answers[0] - answers[1]).abs().max():.1g}")
     plain, ours = map(statistics.median, seconds)
-    print(f"{name}: plain {plain:.2f} s, ours {ours:.2f} s: {plain / ours:.1f}× as fast, {ours / plain:.2f}")
+    print(f"{name}: plain {plain:.2f} s, ours {ours:.2f} s, which is {ours / plain:.2f} of it")
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("measures", nargs="*", default=["step", "auto", "tpt"])
+    parser.add_argument("measures", nargs="*", default=MEASURES)
     parser.add_argument("--turns", type=int, default=3)
     given = parser.parse_args()
+    if wrong := set(given.measures) - set(MEASURES):
+        parser.error(f"There is no measure {min(wrong)!r}. Choose from {', '.join(MEASURES)}.")
     with tempfile.TemporaryDirectory() as scratch:
         costs = Costs(given.folder, Path(scratch, "site"))
     if "step" in given.measures:

@@ -1,7 +1,7 @@
 """Train a small segmenter, a light decoder on a timm backbone, from folders of images and masks.
 
-    python examples/train_segmenter.py camvid/day-train segmenter.safetensors --test camvid/day-test
-    acclimate init examples/train_segmenter.py:build road --weights segmenter.safetensors \
+    python examples/train_segmenter.py camvid/day-train road.safetensors --test camvid/day-test
+    acclimate init examples/train_segmenter.py:build road --weights road.safetensors \
         --classes examples/camvid.txt --size 240 320 --mean 0.485 0.456 0.406 --std 0.229 0.224 0.225
 
 A folder holds images/NAME.jpg and masks/NAME.png. Mask values from `CLASSES` up are unlabelled.
@@ -66,7 +66,7 @@ def build() -> nn.Module:
 def read(folder: Path) -> list[Pair]:
     """Every image of `folder` with its mask, in which every unlabelled pixel is `CLASSES`."""
     pairs = []
-    for path in sorted((folder / "images").iterdir()):
+    for path in sorted(folder.glob("images/[!.]*")):
         mask = pil_to_tensor(Image.open(folder / "masks" / f"{path.stem}.png")).clamp(max=CLASSES)
         pairs.append((tv_tensors.Image(Image.open(path).convert("RGB")), tv_tensors.Mask(mask)))
     return pairs
@@ -134,6 +134,11 @@ def main() -> None:
     options = parser.parse_args()
     if options.out.exists():
         parser.error(f"{options.out} exists. Name a new file.")
+    # Training takes minutes, so every place is checked first.
+    sets = [each for each in (options.train, options.test) if each]
+    for folder in (options.out.parent, *(each / part for each in sets for part in ("images", "masks"))):
+        if not folder.is_dir():
+            parser.error(f"{folder} is not a folder. Make it, or correct the path.")
     torch.manual_seed(options.seed)
     model = Segmenter(pretrained=True).to(memory_format=torch.channels_last)
     train(model, read(options.train), options.steps, options.batch_size)
