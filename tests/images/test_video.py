@@ -24,7 +24,9 @@ def film(path, codec="libx264", count=30, turn=None, sound=0):
     random = np.random.default_rng(0)
     with av.open(path, "w", options={"movflags": "faststart"} if path.suffix == ".mp4" else {}) as container:
         stream = container.add_stream(codec, 10, options={"qmax": "8"} if codec == "mjpeg" else {"crf": "12"})
-        stream.width, stream.height, stream.pix_fmt = 64, 48, "yuvj420p" if codec == "mjpeg" else "yuv420p"
+        coder = stream.codec_context
+        coder.width, coder.height, coder.pix_fmt = 64, 48, "yuvj420p" if codec == "mjpeg" else "yuv420p"
+        container.metadata["title"] = "Cafe gate"
         audio = container.add_stream("aac", 8000, layout="mono") if sound else None
         if turn:
             stream.set_display_rotation(*turn)
@@ -75,6 +77,12 @@ def test_frames_are_turned_as_a_player_shows_them(tmp_path, degrees, mirror):
     assert np.array_equal(decode(turned.source), expected[:, ::-1] if mirror else expected)
 
 
+def test_a_title_that_is_not_utf_8_does_no_harm(tmp_path):
+    content = film(path := tmp_path / "a.avi", "mjpeg", count=2).read_bytes()
+    path.write_bytes(content.replace(b"Cafe gate", b"Caf\xe9 gate"))
+    assert path.read_bytes() != content and [shown(item) for item in iter_items(path)] == [0, 1]
+
+
 def test_only_the_batch_in_hand_is_held(tmp_path):
     small = Preprocessing(size=(8, 8), mean=(0,), std=(1,))
     batches = iter_batches(iter_items(film(tmp_path / "a.mp4", count=100)), small, 4)
@@ -91,6 +99,16 @@ def test_a_list_picks_frames_and_boxes(tmp_path):
     items = list(iter_items(tmp_path / "list.csv"))
     assert "no readable frame 99" in items.pop(4).error
     assert [shown(item) for item in items] == [3, 3, 20, 5, 6] and items[0].source is items[1].source
+
+
+def test_videos_that_take_turns_in_a_list_are_each_read_once(tmp_path, monkeypatch):
+    names = [film(tmp_path / name, count=6).name for name in ("a.mp4", "b.mp4")]
+    rows = [f"{name},{number}" for number in (0, 2, 5) for name in names]
+    (tmp_path / "list.csv").write_text("\n".join(["path,frame", *rows]))
+    opened, read_frames = [], video.read_frames
+    monkeypatch.setattr(video, "read_frames", lambda path: opened.append(path.name) or read_frames(path))
+    assert [shown(item) for item in iter_items(tmp_path / "list.csv")] == [0, 0, 2, 2, 5, 5]
+    assert opened == names
 
 
 def test_the_header_holds_even_if_the_first_row_is_an_error(cli, timm_folder, photos, tmp_path):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from collections import OrderedDict
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +23,7 @@ MAX_FRAME_PIXELS = 8192 * 8192
 
 # Containers only: FFmpeg would follow a playlist, whatever its name, to other files.
 _FORMATS = "mov,matroska,avi,mpeg,mpegts,mpegvideo,flv,asf,ogg,mxf,h264,hevc,m4v"
+_OPEN_VIDEOS = 16
 _USUAL_RATE = 25
 _UNMOVED: tuple[int, ...] = (1, 0, 0, 1)
 
@@ -82,21 +84,25 @@ def read_frames(path: Path) -> Generator[Frame, None, None]:
 
 
 class FrameFinder:
-    """Finds frames by number. Going back, or to another video, starts from that video's first frame."""
+    """Finds frames by number, in videos that may take turns. Going back starts from a video's first frame."""
 
     def __init__(self) -> None:
-        self._path: Path | None = None
-        self._frames: Iterator[Frame] = iter(())
-        self._last: Frame | None = None
+        self._open: OrderedDict[Path, tuple[Iterator[Frame], Frame | None]] = OrderedDict()
 
     def __call__(self, path: Path, number: int) -> Frame:
-        if path != self._path or (self._last and self._last.number > number):
-            self._path, self._frames, self._last = path, read_frames(path), None
-        while self._last is None or self._last.number < number:
-            if (following := next(self._frames, None)) is None:
-                raise AcclimateError(f"The video has no readable frame {number}. Frames count from 0.")
-            self._last = following
-        return self._last
+        frames, last = self._open.pop(path, (None, None))
+        if frames is None or (last is not None and last.number > number):
+            frames, last = read_frames(path), None
+        if len(self._open) == _OPEN_VIDEOS:
+            self._open.popitem(last=False)
+        try:
+            while last is None or last.number < number:
+                if (following := next(frames, None)) is None:
+                    raise AcclimateError(f"The video has no readable frame {number}. Frames count from 0.")
+                last = following
+            return last
+        finally:
+            self._open[path] = frames, last
 
 
 class _Reading:
@@ -159,9 +165,7 @@ def _open(path: Path) -> Any:
         raise AcclimateError("The video does not exist, or is no plain file. Check its path.")
     try:
         # Absolute, since FFmpeg takes a name with a colon for an address.
-        container = av.open(
-            str(path.absolute()), container_options={"format_whitelist": _FORMATS}, metadata_errors="replace"
-        )
+        container = av.open(str(path.absolute()), container_options={"format_whitelist": _FORMATS})
     except av.FFmpegError as error:
         raise AcclimateError(
             f"The file is no video that can be read, or is cut short before its index ({error.strerror}). "
