@@ -35,6 +35,8 @@ def boxes(tmp_path, text):
         "path,x_center,y_center,w,h\na,25,40,30,40",
         "path,bbox x min (px),bbox y min (px),bbox x max (px),bbox y max (px)\na,10,20,40,60",
         "path,box\na,10 20 40 60",
+        "path,x1,y1,x2,y2\na,10.000,20.000,40.000,60.000",
+        "path;x1;y1;x2;y2\na;10,000;20,000;40,000;60,0",
         'path,box\na,"[10, 20, 40, 60]"',
     ],
 )
@@ -59,6 +61,7 @@ def test_other_columns_and_empty_cells_are_no_box(tmp_path, text):
         ("path,x1,y1,x2,y2\na,1,2,,4", "'' is no number"),
         ("path,x1,y1,x2,y2\na,1,2,nan,4", "'nan' is no number"),
         ("path;x1;y1;x2;y2\na;1;2;1,234;9", "'1,234' may mark"),
+        ("path;left;top;w;h\na;1;2;1.655;1.310", "'1.655' may mark"),
         ("path,box\na,1 2 3", "four numbers"),
     ],
 )

@@ -1,12 +1,13 @@
 import csv
-import json
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from acclimate.errors import AcclimateError
-from acclimate.images.lists import read_classes, read_list
+from acclimate.images import paths
+from acclimate.images.labels import LabelMatcher
+from acclimate.images.lists import read_list, read_paths
 
 NAME = st.text("abé猫 ,;|\"'.", min_size=1, max_size=8).filter(lambda text: text == text.strip())
 
@@ -63,48 +64,30 @@ def test_whatever_a_csv_writer_wrote_is_read_back(tmp_path_factory, rows, delimi
     assert [row[:2] for row in read_list(path)] == rows
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        "sea lion\ncat",
-        "\ufeff sea\xa0lion \r\n\r\ncat\r\n\r\n",
-        '["sea lion", "cat"]',
-        '{"1": "cat", "0": "sea lion"}',
-        '{"cat": 1, "sea lion": 0}',
-    ],
-)
-def test_class_files(tmp_path, text):
-    assert read_classes(written(tmp_path, text, "classes.txt")) == ["sea lion", "cat"]
+def test_a_label_loses_the_apostrophe_that_guarded_it(tmp_path):
+    rows = read_list(written(tmp_path, "path,label\na,'-ve\nb,'tis"))
+    assert [row.label for row in rows] == ["-ve", "'tis"]
 
 
-@pytest.mark.parametrize("text", ["0\n1\n2", "[0, 1, 2]", '{"0": 0, "2": 2, "1": 1}'])
-def test_digits_can_be_class_names(tmp_path, text):
-    assert read_classes(written(tmp_path, text, "classes.txt")) == ["0", "1", "2"]
+def test_a_whole_number_with_a_point_names_its_class():
+    assert list(map(LabelMatcher(["7", "10"]), ["7.0", "10,0", "7.5", "07"])) == ["7", "10", None, None]
 
 
-@pytest.mark.parametrize(
-    ("text", "words"),
-    [
-        ("\n", "no classes"),
-        ("cat\ndog\ncat", "'cat' 2 times"),
-        ('{"cat": 0, "cat": 1}', "'cat' 2 times"),
-        ("0 cat\n1 dog", "numbered"),
-        ('{"1": "cat", "2": "dog"}', "indices 0 to 1"),
-        ('{"0": "cat", "0": "dog"}', "indices 0 to 1"),
-        ('{"0": 1, "1": 2, "2": 0}', "both the keys and the values"),
-        ('["cat", null]', "Class 1 .* None"),
-        ('["cat", ""]', "class name ''"),
-        ('["cat",]', "not valid JSON"),
-    ],
-)
-def test_unclear_class_files_are_refused(tmp_path, text, words):
-    with pytest.raises(AcclimateError, match=words):
-        read_classes(written(tmp_path, text, "classes.txt"))
+def test_plain_paths_may_have_quotes(tmp_path):
+    assert read_paths(written(tmp_path, '\ufeff"a b.png" \r\n\r\nc.png')) == ["a b.png", "c.png"]
 
 
-@settings(derandomize=True, deadline=None, max_examples=50)
-@given(names=st.lists(NAME, min_size=1, max_size=12, unique=True), random=st.randoms())
-def test_a_mappings_order_comes_from_its_indices(tmp_path_factory, names, random):
-    pairs = random.sample(list(enumerate(names)), len(names))
-    for mapping in (dict(pairs), {name: index for index, name in pairs}):
-        assert read_classes(written(tmp_path_factory.getbasetemp(), json.dumps(mapping), "c.json")) == names
+@pytest.mark.parametrize(("kept", "listings"), [(1000, 20), (5, 60)])
+def test_a_shuffled_list_reads_each_folder_once_while_memory_allows(tmp_path, monkeypatch, kept, listings):
+    files = [tmp_path / f"cam{folder}" / f"{number}.jpg" for number in range(3) for folder in range(20)]
+    for file in files:
+        file.parent.mkdir(exist_ok=True)
+        file.touch()
+    if files[0].with_suffix(".JPG").exists():
+        pytest.skip("this file system ignores letter case")
+    read, spellings = [], paths._spellings
+    monkeypatch.setattr(paths, "_spellings", lambda folder: read.append(folder) or spellings(folder))
+    monkeypatch.setattr(paths, "_KEPT_NAMES", kept)
+    locate = paths.Locator(tmp_path)
+    assert [locate(f"{file.parent.name}\\{file.name.upper()}") for file in files] == files
+    assert len(read) == listings

@@ -35,7 +35,8 @@ _FORMS = (
 )
 _REMEDY = "Name the columns x1,y1,x2,y2, or left,top,width,height, or cx,cy,width,height."
 _NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,2})?")
-_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2},[0-9]{3}")
+# No image is 100,000 pixels wide.
+_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]?[,.][0-9]{3}")
 
 
 class Box(NamedTuple):
@@ -66,9 +67,10 @@ class BoxColumns(NamedTuple):
 
     roles: tuple[str, ...]
     names: tuple[str, ...]
+    marks: str  # those that may set off thousands
 
     @classmethod
-    def find(cls, where: str, header: Sequence[str]) -> Self | None:
+    def find(cls, where: str, header: Sequence[str], delimiter: str) -> Self | None:
         """Those of a header, or None if it has none. One that can be read in two ways is refused."""
         found = _roles(header)
         for form in _FORMS:
@@ -77,7 +79,8 @@ class BoxColumns(NamedTuple):
                     raise AcclimateError(
                         f"{where} has both {twice[0]!r} and {twice[1]!r}. Keep one box a row."
                     )
-                return cls(form, tuple(found[role][0] for role in form))
+                # Where spreadsheets divide cells by semicolons, they also write a thousand as 1.000.
+                return cls(form, tuple(found[role][0] for role in form), ",." if delimiter == ";" else ",")
         names = ", ".join(repr(name) for each in found.values() for name in each)
         if found.keys() >= {"x", "y", "width", "height"}:
             raise AcclimateError(
@@ -93,26 +96,37 @@ class BoxColumns(NamedTuple):
             raise AcclimateError(f"{where} has the columns {names}, which make no whole box. {_REMEDY}")
         return None
 
-    def read(self, where: str, row: Mapping[str, str]) -> Box | None:
-        """The box of a row, or None if its cells are empty."""
+    def read(self, row: Mapping[str, str]) -> Box | None:
+        """The box of a row, or None if its cells are empty. An error's text goes on from the row's place."""
         cells = [row.get(name, "") for name in self.names]
-        if not any(cells):
-            return None
-        where = f"{where} has the box {dict(zip(self.names, cells, strict=True))}"
+        try:
+            return self._box(cells) if any(cells) else None
+        except AcclimateError as error:
+            raise AcclimateError(
+                f"has the box {dict(zip(self.names, cells, strict=True))}, {error}"
+            ) from None
+
+    def _box(self, cells: list[str]) -> Box:
         if self.roles == ("box",):
             cells = re.split(r"[\s,;]+", cells[0].strip("[]() "))
         if len(cells) != 4:
-            raise AcclimateError(f"{where}. Write four numbers: x1 y1 x2 y2.")
-        x, y, third, fourth = (_number(where, cell) for cell in cells)
+            raise AcclimateError("which is not four numbers. Write x1 y1 x2 y2, with points for decimals.")
+        for mark in self.marks:
+            # One number that can only have decimals tells what the mark means in the others.
+            marked = [cell for cell in cells if mark in cell]
+            if marked and all(map(_THOUSANDS.fullmatch, marked)):
+                raise AcclimateError(
+                    f"and the {mark!r} in {marked[0]!r} may mark decimals or thousands. Write thousands "
+                    "without a mark, and round to two decimals."
+                )
+        x, y, third, fourth = map(_number, cells)
         if "cx" in self.roles:
             x, y = x - third / 2, y - fourth / 2
         if "width" in self.roles:
             third, fourth = x + third, y + fourth
         if third < x or fourth < y:
-            raise AcclimateError(
-                f"{where}, which ends before it starts. Check what its numbers mean. {_REMEDY}"
-            )
-        return Box(*(round(value, 6) for value in (x, y, third, fourth)))
+            raise AcclimateError(f"which ends before it starts. Check what its numbers mean. {_REMEDY}")
+        return Box(round(x, 6), round(y, 6), round(third, 6), round(fourth, 6))
 
 
 def _roles(header: Sequence[str]) -> dict[str, list[str]]:
@@ -131,14 +145,8 @@ def _roles(header: Sequence[str]) -> dict[str, list[str]]:
     return found
 
 
-def _number(where: str, cell: str) -> float:
-    if _THOUSANDS.fullmatch(cell):
-        raise AcclimateError(
-            f"{where}, and the comma in {cell!r} may mark decimals or thousands. Write a point, or no mark."
-        )
+def _number(cell: str) -> float:
     text = cell.replace(",", ".").replace("\N{MINUS SIGN}", "-")
-    if not _NUMBER.fullmatch(text) or not math.isfinite(float(text)):
-        raise AcclimateError(
-            f"{where}, and {cell!r} is no number. Fill in all four, or none for the whole image."
-        )
-    return float(text)
+    if not _NUMBER.fullmatch(text) or not math.isfinite(value := float(text)):
+        raise AcclimateError(f"and {cell!r} is no number. Fill in all four, or none for the whole image.")
+    return value

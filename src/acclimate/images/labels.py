@@ -2,6 +2,7 @@
 
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import TypeAlias
 
 Classes: TypeAlias = Mapping[str, str] | Sequence[str]
@@ -21,22 +22,32 @@ def unambiguous(pairs: Iterable[tuple[str, str]], fold: Callable[[str], str]) ->
     return table
 
 
+def fold_label(text: str) -> str:
+    """The same text for the spellings of one label. Tables turn a column of 7s with gaps into 7.0s."""
+    folded = " ".join(fold_case(text).replace("_", " ").split())
+    return folded[:-2] if folded.endswith((".0", ",0")) and folded[:-2].isdecimal() else folded
+
+
 class LabelMatcher:
-    """Finds the class that a text names: exactly, or else loosely where only one class fits."""
+    """Finds the class that a text names: exactly, or else loosely where only one class fits.
+
+    Making one costs nothing, since most inputs of a server have no label to match.
+    """
 
     def __init__(self, classes: Classes) -> None:
-        spellings = dict(classes) if isinstance(classes, Mapping) else {}
-        names = classes.values() if isinstance(classes, Mapping) else classes
-        self._exact = {name: name for name in names} | spellings
-        self._loose: dict[str, str | None] | None = None
+        self._classes = classes
 
     def __call__(self, text: str) -> str | None:
         if text in self._exact:
             return self._exact[text]
-        if self._loose is None:
-            self._loose = unambiguous(self._exact.items(), _fold)
-        return self._loose.get(_fold(text))
+        return self._loose.get(fold_label(text)) if self._exact else None
 
+    @cached_property
+    def _exact(self) -> dict[str, str]:
+        if isinstance(self._classes, Mapping):
+            return {name: name for name in self._classes.values()} | dict(self._classes)
+        return {name: name for name in self._classes}
 
-def _fold(text: str) -> str:
-    return " ".join(fold_case(text).replace("_", " ").split())
+    @cached_property
+    def _loose(self) -> dict[str, str | None]:
+        return unambiguous(self._exact.items(), fold_label)

@@ -14,8 +14,11 @@ from typing import Any, NamedTuple, TextIO
 from acclimate.errors import AcclimateError
 from acclimate.images.boxes import Box, BoxColumns
 
-_DELIMITERS = ",;\t|"
+DELIMITERS = ",;\t|"
+
 _HEADER_WITHIN_LINES = 50
+# What a spreadsheet would take for a formula is written after an apostrophe, as in our own rows.
+_GUARDED = re.compile(r"'\s*[=+@-]")
 _NUMBERED = re.compile(r"([0-9]{1,9})[\s,;:.)]+\S")
 
 
@@ -33,22 +36,32 @@ def read_list(path: str | os.PathLike[str]) -> Iterator[ListRow]:
     """Yield the rows of a CSV list one at a time. A malformed row is refused by its line number."""
     with open_text(path) as file:
         header_line, delimiter, header = _find_header(path, file)
-        boxes = BoxColumns.find(f"Line {header_line} of {path}", header)
+        boxes = BoxColumns.find(f"Line {header_line} of {path}", header, delimiter)
         reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=True)
-        while True:
-            where = f"Line {header_line + reader.line_num + 1} of {path}"
-            try:
-                cells = next(reader, None)
-            except csv.Error as error:
-                raise AcclimateError(
-                    f"{where} is not valid CSV ({error}). Close each quote at the end of its cell."
-                ) from error
-            if cells is None:
-                return
-            cells = [cell.strip() for cell in cells]
-            # Lists that were joined end to end repeat their header.
-            if any(cells) and _column_names(cells) != header:
-                yield _row(where, cells, header, delimiter, boxes)
+        at_path, line = header.index("path"), header_line + 1
+        try:
+            for raw in reader:
+                cells = [cell.strip() for cell in raw]
+                if any(cells) and not _repeats(cells, header, at_path):
+                    yield _row(cells, header, delimiter, boxes)
+                line = header_line + reader.line_num + 1
+        except csv.Error as error:
+            raise AcclimateError(
+                f"Line {line} of {path} is not valid CSV ({error}). Close each quote at the end of its cell."
+            ) from error
+        except AcclimateError as error:
+            raise AcclimateError(f"Line {line} of {path} {error}") from None
+
+
+def read_paths(path: str | os.PathLike[str]) -> list[str]:
+    """The paths of a text file that has one a line, with or without quotes."""
+    with open_text(path) as file:
+        return [cell for line in file if (cell := line.strip().strip('"'))]
+
+
+def _repeats(cells: list[str], header: list[str], at_path: int) -> bool:
+    """Lists that were joined end to end repeat their header."""
+    return at_path < len(cells) and cells[at_path][-4:].lower() == "path" and _column_names(cells) == header
 
 
 def _find_header(path: str | os.PathLike[str], file: TextIO) -> tuple[int, str, list[str]]:
@@ -56,7 +69,7 @@ def _find_header(path: str | os.PathLike[str], file: TextIO) -> tuple[int, str, 
     first = ""
     for number, line in enumerate(islice(file, _HEADER_WITHIN_LINES), 1):
         first = first or line.strip()
-        readings = {d: _column_names(_split(line, d)) for d in _DELIMITERS if d in line or d == ","}
+        readings = {d: _column_names(_split(line, d)) for d in DELIMITERS if d in line or d == ","}
         readings = {delimiter: names for delimiter, names in readings.items() if "path" in names}
         if not readings:
             continue
@@ -91,21 +104,22 @@ def _column_names(cells: list[str]) -> list[str]:
     return names
 
 
-def _row(
-    where: str, cells: list[str], header: list[str], delimiter: str, boxes: BoxColumns | None
-) -> ListRow:
+def _row(cells: list[str], header: list[str], delimiter: str, boxes: BoxColumns | None) -> ListRow:
+    """An error's text goes on from the words that say where the row is."""
     if any(cells[len(header) :]):
         raise AcclimateError(
-            f"{where} has {len(cells)} cells, but the header names {len(header)}: {cells}. "
+            f"has {len(cells)} cells, but the header names {len(header)}: {cells}. "
             f"Name every column, and put quotes around a cell that holds {delimiter!r}."
         )
     row = dict(zip(header, cells, strict=False))
     path, label = row.get("path", ""), row.get("label", "")
     if not path:
-        raise AcclimateError(f"{where} has no path: {cells}. Fill it in, or remove the row.")
-    if any(end in path + label for end in "\r\n"):
-        raise AcclimateError(f"{where} has a line break in its path or label. Check the quotes on that line.")
-    box = boxes.read(where, row) if boxes else None
+        raise AcclimateError(f"has no path: {cells}. Fill it in, or remove the row.")
+    if "\n" in (both := path + label) or "\r" in both:
+        raise AcclimateError("has a line break in its path or label. Check the quotes on that line.")
+    if _GUARDED.match(label):
+        label = label[1:]
+    box = boxes.read(row) if boxes else None
     return ListRow(path, label or None, box, row.get("frame") or None, row.get("mask") or None)
 
 

@@ -37,7 +37,8 @@ def with_true_masks(items: Iterable[Item], folder: Path | None = None) -> Iterat
 
 def stem(item: Item) -> Path:
     """What an item's mask is called, without an ending: `monday/0001`, or for a frame `clip/000025`."""
-    base = item.relative.with_name(item.relative.stem or "image")
+    relative = item.relative
+    base = relative.with_name(relative.stem if relative.stem.strip(".") else "image")
     return base if item.frame is None else base / f"{item.frame:06d}"
 
 
@@ -47,7 +48,7 @@ def read_mask(path: Path, *, channel: int | None = None) -> Mask:
         with Image.open(path, formats=("PNG", "TIFF", "BMP", "GIF")) as image:
             if image.width * image.height > MAX_PIXELS or image.mode == "F":
                 raise ValueError(f"{image.width}×{image.height} in mode {image.mode}")
-            values = np.asarray(image if channel is None else image.convert("RGB"))
+            values = np.asarray(image.convert("RGB") if channel is not None or _is_grey_gif(image) else image)
     except Exception as error:  # Pillow's decoders report bad data with many types of exception.
         raise AcclimateError(f"The mask '{path}' can't be read ({error}). Save it as PNG.") from error
     if values.ndim == 3:
@@ -89,6 +90,12 @@ def palette() -> NDArray[np.uint8]:
         for i in range(255)
     ]
     return (255 * np.array([(0.1, 0.1, 0.14), *colours])).round().astype(np.uint8)
+
+
+def _is_grey_gif(image: Image.Image) -> bool:
+    """GIF has no greyscale: its writers number the greys that occur, so the indices are not the values."""
+    colours = image.getpalette() if image.format == "GIF" else None
+    return colours is not None and colours[::3] == colours[1::3] == colours[2::3]
 
 
 def _is_mask(item: Item, folder: Path | None) -> bool:

@@ -2,9 +2,8 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections import OrderedDict
 from pathlib import Path
-from typing import Any
 
 from acclimate.images.labels import fold_case, unambiguous
 
@@ -18,14 +17,17 @@ MASKS_MARKER = ".acclimate-masks"  # a file in each folder of masks that Acclima
 
 # Hidden on their own systems, and full of thumbnails and deleted pictures.
 _SYSTEM_FOLDERS = frozenset({"__macosx", "$recycle.bin", "system volume information", "@eadir"})
-_DIGITS = re.compile(r"([0-9]+)")
+_NUMBERS = re.compile(r"0*([0-9]+)")
+_KEPT_NAMES = 500_000
 
 
-def natural_key(name: str) -> tuple[list[Any], str]:
-    """Sorts frame2 before frame10, whatever the letter case."""
+def natural_key(name: str) -> str:
+    """Sorts frame2 before frame10, whatever the letter case. One string sorts faster than a list of parts."""
     folded = fold_case(name)
-    parts = _DIGITS.split(folded.rpartition(".")[0] if suffix(folded) in IMAGE_SUFFIXES else folded)
-    return [int(part) if position % 2 else part for position, part in enumerate(parts)], name
+    parts = _NUMBERS.split(folded.rpartition(".")[0] if suffix(folded) in IMAGE_SUFFIXES else folded)
+    for position in range(1, len(parts), 2):
+        parts[position] = f"\0{chr(len(parts[position]))}{parts[position]}"
+    return f"{''.join(parts)}\0\0{name}"
 
 
 def scan(folder: Path) -> tuple[list[str], set[str]]:
@@ -52,21 +54,39 @@ def is_output(folder: Path) -> bool:
     return os.path.lexists(folder / MASKS_MARKER)
 
 
-def locate(base: Path, cell: str, listing: Callable[[Path], dict[str, str | None]]) -> Path:
-    """Find a listed file as written, or else as Windows and macOS would: by either slash, in any case."""
-    if os.path.lexists(literal := base / cell):
-        return literal
-    written = Path(cell.replace("\\", "/"))
-    found = base
-    for part in written.parts:
-        name = part if os.path.lexists(found / part) else listing(found).get(fold_case(part))
-        if name is None:
-            return base / written
-        found /= name
-    return found
+class Locator:
+    """Finds listed files as written, or else as Windows and macOS would: by either slash, in any case."""
+
+    def __init__(self, base: Path) -> None:
+        self._base = base
+        self._listings: OrderedDict[Path, dict[str, str | None]] = OrderedDict()
+        self._names = 0
+
+    def __call__(self, cell: str) -> Path:
+        if os.path.lexists(literal := self._base / cell):
+            return literal
+        written = Path(cell.replace("\\", "/"))
+        if os.path.lexists(whole := self._base / written):
+            return whole
+        found = self._base
+        for part in written.parts:
+            name = part if os.path.lexists(found / part) else self._listing(found).get(fold_case(part))
+            if name is None:
+                return whole
+            found /= name
+        return found
+
+    def _listing(self, folder: Path) -> dict[str, str | None]:
+        """The names in `folder` by their folded spellings. A shuffled list must not read it for each row."""
+        if folder not in self._listings:
+            while self._names > _KEPT_NAMES:
+                self._names -= 1 + len(self._listings.popitem(last=False)[1])
+            self._listings[folder] = _spellings(folder)
+            self._names += 1 + len(self._listings[folder])
+        return self._listings[folder]
 
 
-def spellings(folder: Path) -> dict[str, str | None]:
+def _spellings(folder: Path) -> dict[str, str | None]:
     """The names in `folder`, by their folded spellings."""
     try:
         return unambiguous(((path.name, path.name) for path in folder.iterdir()), fold_case)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from PIL import Image, ImageDraw, ImageFont, ImageOps
+from PIL import Image, ImageDraw, ImageFont
 
 from acclimate.images.decode import decode
 
@@ -26,5 +26,7 @@ def contact_sheet(groups: Mapping[str, Sequence[Path]]) -> Image.Image:
         )
         for column in range(count):
             picture = decode(files[column * (len(files) - 1) // max(count - 1, 1)], needed=_SIDE)
-            sheet.paste(ImageOps.pad(picture, (_SIDE, _SIDE), color="white"), (_MARGIN + column * step, top))
+            width, height = (max(side * _SIDE // max(picture.size), 1) for side in picture.size)
+            corner = _MARGIN + column * step + (_SIDE - width) // 2, top + (_SIDE - height) // 2
+            sheet.paste(picture.resize((width, height)), corner)
     return sheet
