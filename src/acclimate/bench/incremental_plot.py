@@ -8,8 +8,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
+from acclimate.bench.plot import STYLE
 
-@rc_context({"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False})
+
+@rc_context(STYLE)
 def draw(
     results: Sequence[Mapping[str, Any]], pictures: Mapping[str, tuple[Tensor, Tensor]], file: IO[bytes]
 ) -> None:

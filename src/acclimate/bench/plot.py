@@ -9,13 +9,23 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
 from acclimate.report.chart import ADAPTED, FROZEN
+from acclimate.report.text import plain
 
 Results = Sequence[Mapping[str, Any]]
 
+STYLE: dict[Any, Any] = {
+    "text.parse_math": False,
+    "text.usetex": False,
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
+
+_LONGEST_LABEL = 28
 _OTHERS = [colormaps["tab10"](index) for index in (0, 1, 3, 4, 5, 6, 8, 9)]
 
 
-@rc_context({"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False})
+@rc_context(STYLE)
 def draw(results: Results, file: IO[bytes]) -> None:
     """Write a PNG of `results`, each a `drift.summarize`."""
     methods = list(dict.fromkeys(result["method"] for result in results))
@@ -35,6 +45,12 @@ def draw(results: Results, file: IO[bytes]) -> None:
 
 def _score(result: Mapping[str, Any]) -> float:
     return result["miou" if "miou" in result else "error"]
+
+
+def _label(name: str) -> str:
+    """A folder's name, on one line that leaves room for the bars."""
+    text = plain(name)
+    return text if len(text) <= _LONGEST_LABEL else f"{text[: _LONGEST_LABEL - 1]}…"
 
 
 def _by_part(results: Results) -> Results:
@@ -58,7 +74,9 @@ def _bars(axes: Axes, results: Results, methods: list[str], colours: Mapping[str
         )
         if len(results) <= 40:
             axes.bar_label(bar, fmt="%.0f" if len(results) > 16 else "%.1f", fontsize=7.5, padding=2)
-    axes.set_xticks(range(len(streams)), streams, rotation=30 if len(streams) > 7 else 0)
+    axes.set_xticks(
+        range(len(streams)), [_label(name) for name in streams], rotation=30 if len(streams) > 7 else 0
+    )
 
 
 def _costs(axes: Axes, results: Results, colours: Mapping[str, Any]) -> None:

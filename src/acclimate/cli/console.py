@@ -1,48 +1,54 @@
 """What every command shares: messages, tables, progress bars, interruption and the exit status."""
 
+import io
 import json
 import os
-import re
 import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import typer
 from typer.core import TyperGroup
 
 from acclimate.errors import AcclimateError
+from acclimate.report.text import plain
+from acclimate.store import changes
 
 SOME_FAILED = 1
 REFUSED = 2
+CUT_SHORT = 3  # by a fault, after something was written
 _SIGNALLED = 128  # A shell reports a signal as this plus the signal's number.
 _CLOSED_PIPE = _SIGNALLED + 13
 
-_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
-
 
 class Commands(TyperGroup):
-    """Turns a user's mistake, in any command or sub-command, into one line and exit status 2."""
+    """Turns a user's mistake or a fault, in any command or sub-command, into one line and an exit status."""
 
     def invoke(self, ctx: Any) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")  # Its encoding may lack a name's letters.
+        before = changes.count()
         try:
             try:
                 return super().invoke(ctx)
             finally:
                 sys.stdout.flush()
         except BrokenPipeError:
-            # Python flushes again on its way out, and would complain.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            raise typer.Exit(_CLOSED_PIPE) from None
+            status = _CLOSED_PIPE
+        except KeyboardInterrupt:
+            status = _SIGNALLED + signal.SIGINT
         except (AcclimateError, OSError) as error:
-            say(f"Error: {error}")
-            raise typer.Exit(REFUSED) from None
-
-
-def plain(text: object) -> str:
-    """`text` with control characters spelt out, so that no file or class name can drive the terminal."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(text))
+            status = REFUSED if changes.count() == before else CUT_SHORT
+            with suppress(OSError):
+                say(" ".join([f"Error: {error}", *getattr(error, "__notes__", ())]))
+        for stream in (sys.stdout, sys.stderr):
+            try:
+                stream.flush()
+            except OSError:  # Python flushes again on its way out, and would complain.
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        raise typer.Exit(status)
 
 
 def say(message: str) -> None:
@@ -57,7 +63,7 @@ def show_json(content: object) -> None:
 def show_facts(facts: Iterable[tuple[str, object]], *, stderr: bool = False) -> None:
     """Names and values in two columns. Long values are not wrapped, so that paths can be copied."""
     facts = list(facts)
-    width = max(len(name) for name, _ in facts)
+    width = max(len(plain(name)) for name, _ in facts)
     for name, value in facts:
         typer.echo(f"{typer.style(plain(name).ljust(width), bold=True)}  {plain(value)}", err=stderr)
 
@@ -78,20 +84,28 @@ def show_table(rows: Sequence[Sequence[object]], *, names: int) -> None:
 @contextmanager
 def progress_bar(title: str, total: int | None, *, hidden: bool = False) -> Iterator[Callable[[int], None]]:
     """Yield a function that moves a bar on standard error on by so many steps."""
+    if hidden:
+        yield lambda steps: None
+        return
     from rich import progress
     from rich.console import Console
+
+    class Errors(Console):
+        def on_broken_pipe(self) -> None:
+            """rich would exit with status 1, which says that the work was done."""
+            self.quiet = True
+            raise BrokenPipeError
 
     bar = progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
         progress.TimeRemainingColumn(elapsed_when_finished=True),
-        console=Console(stderr=True),
+        console=Errors(stderr=True),
         redirect_stdout=False,
         refresh_per_second=4,
-        disable=hidden,
     )
-    task = bar.add_task(title, total=total)
+    task = bar.add_task(plain(title), total=total)
 
     def advance(steps: int) -> None:
         # Starting late keeps an empty bar out of the way of a refusal.

@@ -1,12 +1,14 @@
 """The wording of summaries, as (name, value) lines."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from acclimate.api.learning.record import Learnt
 from acclimate.api.sites.record import SiteRecord
-from acclimate.api.summary import Summary
 from acclimate.images.preprocess import Preprocessing
+
+if TYPE_CHECKING:
+    from acclimate.api.summary import Summary
 
 Facts = list[tuple[str, str]]
 
@@ -14,7 +16,7 @@ _SHOWN = 8
 _SHOWN_STREAMS = 24
 
 
-def run_facts(summary: Summary) -> Facts:
+def run_facts(summary: "Summary") -> Facts:
     """What `predict` or `adapt` did."""
     totals = summary.to_dict()
     facts = [("Model", summary.model)]

@@ -3,12 +3,10 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
-from acclimate import __version__
 from acclimate.api.summary import Summary
 from acclimate.report import SIGNATURE, chart, overlays
 from acclimate.report.facts import pairs
+from acclimate.report.templates import Templates
 from acclimate.store import atomic_write
 
 if TYPE_CHECKING:
@@ -31,17 +29,10 @@ def write_report(path: Path, summary: Summary, model: "Model | None" = None) -> 
         title: chart.draw(summary.bins, summary.start, lines, totals["events"])
         for title, lines in curves.items()
     }
-    templates = Environment(
-        loader=PackageLoader("acclimate.report", "."),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-    )
-    templates.filters |= {"percent": "{:.1%}".format, "grouped": "{:,}".format, "pairs": pairs}
-    page = templates.get_template("report.html").render(
-        totals,
+    page = Templates(pairs=pairs).render(
+        "report.html",
+        **totals,
         signature=SIGNATURE,
-        version=__version__,
         colours=chart,
         charts=charts,
         measure="mIoU" if "miou" in totals else "accuracy",
@@ -55,4 +46,4 @@ def write_report(path: Path, summary: Summary, model: "Model | None" = None) -> 
         failures=summary.failures,
     )
     with atomic_write(path) as file:
-        file.write(page.encode("utf-8", "backslashreplace"))
+        file.write(page)

@@ -18,6 +18,7 @@ from acclimate.api.cards import refuse_inside
 from acclimate.api.model import Model
 from acclimate.api.states import States, name_problem
 from acclimate.errors import AcclimateError
+from acclimate.report.text import plain
 from acclimate.server.served import Served
 from acclimate.server.settings import Limits, Policy
 from acclimate.server.slot import Slot
@@ -137,7 +138,7 @@ class Fleet:
             await aside(action)
         except Exception as error:  # One stream's fault must not stop the others' saves.
             if slot.error != str(error):
-                log.error("The stream '%s' was not saved. %s", slot.name, error)
+                log.error("The stream '%s' was not saved. %s", slot.name, plain(error))
             slot.error, slot.unsaved_since = str(error), time.monotonic()
             return False
         return True

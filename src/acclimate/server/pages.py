@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from fastapi.responses import HTMLResponse
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import PackageLoader
 
-from acclimate import __version__
+from acclimate.report.templates import Templates
 from acclimate.server.fleet import Fleet
 from acclimate.server.trend import BIN, Bin
 
@@ -29,8 +29,7 @@ def docs(description: dict[str, Any]) -> HTMLResponse:
 
 
 def _page(name: str, **content: Any) -> HTMLResponse:
-    page = _templates.get_template(name).render(content, version=__version__)
-    return HTMLResponse(page.encode("utf-8", "backslashreplace"), headers=_HEADERS)
+    return HTMLResponse(_templates.render(name, **content), headers=_HEADERS)
 
 
 def _points(bins: Sequence[Bin], name: str, least_top: float) -> str:
@@ -54,12 +53,4 @@ def _type_name(schema: dict[str, Any]) -> str:
     return f"list of {_type_name(schema['items'])}" if "items" in schema else schema.get("type", "any")
 
 
-_templates = Environment(
-    loader=PackageLoader("acclimate.server"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
-)
-_templates.filters |= {
-    "percent": "{:.1%}".format,
-    "grouped": "{:,}".format,
-    "points": _points,
-    "type_name": _type_name,
-}
+_templates = Templates(PackageLoader("acclimate.server"), points=_points, type_name=_type_name)

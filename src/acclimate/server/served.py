@@ -9,6 +9,7 @@ from PIL import Image
 from acclimate.api.model import Model
 from acclimate.api.resume import difference, identity
 from acclimate.errors import AcclimateError
+from acclimate.report.text import plain
 from acclimate.server.schemas import ModelOut
 from acclimate.server.settings import Policy
 from acclimate.store import Folder
@@ -61,10 +62,10 @@ class Served:
         except Exception as error:  # Whatever the new version does, the cameras are still answered.
             self._failed = version, time.monotonic()
             self.error = f"The new version of '{self._name}' is not being served. {error}"
-            log.error(self.error)
+            log.error(plain(self.error))
             return
         self.model, self._version, self.error = model, version or self._version, None
-        log.info("Serving version %s of '%s'.", self.describe().version, self._name)
+        log.info("Serving version %s of '%s'.", self.describe().version, plain(self._name))
 
     def _current(self) -> Version | None:
         """None for a model that has no versions, and for a folder that can't be read just now."""

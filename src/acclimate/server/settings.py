@@ -3,7 +3,15 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from acclimate.extras import require
+
 MB = 2**20
+
+
+def require_server() -> None:
+    """Refuse to go on without the server's libraries."""
+    for module in ("fastapi", "uvicorn", "prometheus_client", "python_multipart"):
+        require(module, extra="server", purpose="The server")
 
 
 @dataclass(frozen=True)

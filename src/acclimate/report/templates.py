@@ -1,0 +1,23 @@
+"""Fill in a page, for the report or the server. Whatever goes into it stays text."""
+
+from collections.abc import Callable
+from typing import Any
+
+from jinja2 import BaseLoader, ChoiceLoader, Environment, PackageLoader, StrictUndefined
+
+from acclimate import __version__
+
+
+class Templates:
+    """This package's templates and those of `loaders`, with some more `filters`."""
+
+    def __init__(self, *loaders: BaseLoader, **filters: Callable[..., str]) -> None:
+        loader = ChoiceLoader([*loaders, PackageLoader("acclimate.report", ".")])
+        self._environment = Environment(
+            loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True
+        )
+        self._environment.filters |= {"percent": "{:.1%}".format, "grouped": "{:,}".format, **filters}
+
+    def render(self, name: str, /, **content: Any) -> bytes:
+        page = self._environment.get_template(name).render(content, version=__version__)
+        return page.encode("utf-8", "backslashreplace")
