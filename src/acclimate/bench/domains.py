@@ -86,14 +86,15 @@ def labelled(path: Path, model: Model, name: str, preprocessing: Preprocessing |
 def reader(items: Sequence[Item], prepare: Preprocessing) -> Callable[[int], Pixels]:
     """A domain's `read`."""
     pictures = Pictures()
+    return lambda index: read_pixels(items[index], prepare, pictures)
 
-    def read(index: int) -> Pixels:
-        try:
-            return prepare.pixels(pictures(items[index], max(prepare.resize_to)))
-        except AcclimateError as error:
-            raise AcclimateError(f"'{items[index].name}' is unreadable. {error} Remove it.") from error
 
-    return read
+def read_pixels(item: Item, prepare: Preprocessing, pictures: Pictures) -> Pixels:
+    """A benchmark has no error rows, so an unreadable image is refused."""
+    try:
+        return prepare.pixels(pictures(item, max(prepare.resize_to)))
+    except AcclimateError as error:
+        raise AcclimateError(f"'{item.name}' is unreadable. {error} Remove it.") from error
 
 
 def subfolders(path: Path) -> list[str]:

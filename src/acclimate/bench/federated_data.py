@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from acclimate.bench.corruptions import CORRUPTIONS, corrupt
+from acclimate.bench.domains import read_pixels
 from acclimate.errors import AcclimateError
-from acclimate.images.decode import decode
+from acclimate.images.crops import Pictures
 from acclimate.images.inputs import Item, iter_items
 from acclimate.images.preprocess import Preprocessing
 
@@ -29,10 +30,7 @@ class Picture:
     corruption: tuple[str, int] | None = None
 
     def pixels(self, preprocessing: Preprocessing) -> NDArray[np.uint8]:
-        try:
-            clean = preprocessing.pixels(decode(self.item.source, needed=max(preprocessing.resize_to)))
-        except AcclimateError as error:
-            raise AcclimateError(f"'{self.item.name}' is unreadable. {error} Remove it.") from error
+        clean = read_pixels(self.item, preprocessing, Pictures())
         if self.corruption is None:
             return clean
         return np.asarray(corrupt(clean, self.corruption[0], _SEVERITY, self.corruption[1]), np.uint8)

@@ -14,9 +14,9 @@ from acclimate.bench.domains import Data, Domain, corrupted, reader, subfolders
 from acclimate.errors import AcclimateError
 from acclimate.images.inputs import Item
 from acclimate.images.labels import LabelMatcher
-from acclimate.images.lists import open_text
+from acclimate.images.lists import read_paths
 from acclimate.images.masks import Mask, read_mask
-from acclimate.images.paths import natural_key
+from acclimate.images.paths import Locator, natural_key, printable
 
 # CarlaTTA's classes in their published order, with the simulator's id for each.
 CARLA = {"road": 7, "sidewalk": 8, "building": 1, "wall": 11, "fence": 2, "pole": 5, "traffic light": 18}
@@ -31,13 +31,13 @@ def open_scenes(path: Path, model: Model, ignore: Collection[int]) -> Data:
     names = (
         tuple(name for name in subfolders(path) if (path / name / "images").is_dir()) if path.is_dir() else ()
     )
-    if (path / "images").is_dir() or (path.is_file() and path.suffix != ".txt"):
+    if (path / "images").is_dir() or (path.is_file() and path.suffix.lower() != ".txt"):
         clean = masked(path, model, "clean", ignore)
         return Data("generated", CORRUPTIONS, cache(partial(corrupted, clean)), graded=True, clean=clean)
     if names:
         by_name = cache(lambda name: masked(path / name, model, name, ignore))
         return Data("domain folders", names, lambda name, _: by_name(name), graded=False)
-    lists = {file.stem: file for file in ([path] if path.is_file() else path.glob("[!.]*.txt"))}
+    lists = {file.stem: file for file in ([path] if path.is_file() else path.glob("[!.]*.[tT][xX][tT]"))}
     # The published folder also lists the frames that the source model was trained on.
     tests = sorted((name for name in lists if not name.endswith("_train")), key=natural_key) or list(lists)
     if not tests:
@@ -67,13 +67,12 @@ def _carla(path: Path, model: Model, ignore: Collection[int]) -> Domain:
                 f"with these names, in the model's order: {', '.join(CARLA)}."
             )
         table[number] = IGNORED if number in ignore else model.classes.index(found)
-    with open_text(path) as file:
-        frames = [Path(line.strip().replace("\\", "/")) for line in file if line.strip()]
-    items = []
-    for frame in frames:
-        image = path.parent / frame
+    locate, items = Locator(path.parent), []
+    for line in read_paths(path):
+        if not (image := locate(line)).is_file():
+            raise AcclimateError(f"'{path}' lists '{line}', which is no file. Write one frame's path a line.")
         mask = image.parent.with_name("segmentation") / image.name
-        items.append(Item(str(image), image, true_mask=mask if os.path.lexists(mask) else None))
+        items.append(Item(printable(image), image, true_mask=mask if os.path.lexists(mask) else None))
     return _domain(path, path.stem, items, model, lambda file: table[read_mask(file, channel=0)])
 
 

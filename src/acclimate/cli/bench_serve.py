@@ -1,5 +1,6 @@
 """`acclimate bench serve`."""
 
+import io
 import random
 from enum import StrEnum
 from itertools import islice
@@ -11,7 +12,7 @@ import typer
 from acclimate.cli import options
 from acclimate.cli.console import show_facts, show_json
 from acclimate.errors import AcclimateError
-from acclimate.extras import require
+from acclimate.server.settings import require_server
 
 _MOST_FILES = 100_000
 _MOST_IMAGES = 1000
@@ -37,7 +38,7 @@ def serve(
     as_json: options.AsJson = False,
 ) -> None:
     """Start a server on loopback, and measure its speed beside a plain loop, its memory, or a long run."""
-    require("fastapi", extra="server", purpose="The server")
+    require_server()
     files = _read(images, seed)
     from acclimate.api.loading import load
     from acclimate.bench import serve as bench
@@ -59,13 +60,23 @@ def serve(
 
 
 def _read(images: Path, seed: int) -> list[bytes]:
-    from acclimate.images.inputs import iter_items
+    """Files as they are, and for a list's boxes what a detector would send: each crop as a file."""
+    from acclimate.images.crops import Pictures
+    from acclimate.images.inputs import iter_entries
+    from acclimate.images.paths import IMAGE_SUFFIXES, suffix
 
-    sources = (item.source for item in islice(iter_items(images), _MOST_FILES) if item.error is None)
-    paths = [Path(source) for source in sources if isinstance(source, str | Path)]
-    if not paths:
+    entries = islice(iter_entries(images), _MOST_FILES)
+    items = [item for item in entries if item.error is None and suffix(item.name) in IMAGE_SUFFIXES]
+    if not items:
         raise AcclimateError(f"Found no image files in '{images}'. Name a folder that holds some.")
-    return [path.read_bytes() for path in random.Random(seed).sample(paths, min(len(paths), _MOST_IMAGES))]
+    files, pictures = [], Pictures()
+    for item in random.Random(seed).sample(items, min(len(items), _MOST_IMAGES)):
+        if item.box is None:
+            files.append(Path(str(item.source)).read_bytes())
+        else:
+            pictures(item).save(crop := io.BytesIO(), "JPEG", quality=95)
+            files.append(crop.getvalue())
+    return files
 
 
 def _shown(value: object) -> str:
