@@ -52,9 +52,9 @@ def _from_origin(extra: str, origin: dict[str, Any]) -> list[str]:
     if url.scheme == "file" and "vcs_info" not in origin:
         path /= origin.get("subdirectory", "")
         return [*(["-e"] if origin.get("dir_info", {}).get("editable") else []), f"{path}[{extra}]"]
-    # The installed commit, so that adding an extra doesn't change the version.
-    place = origin["url"]
-    if vcs := origin.get("vcs_info"):
+    # pip records a local repository's path unquoted, and pip 23 refuses a URL with no host after a name.
+    place = origin["url"].replace(" ", "%20").replace("file:///", "file://localhost/")
+    if vcs := origin.get("vcs_info"):  # The installed commit, so that adding an extra changes no version.
         place = f"{vcs['vcs']}+{place}@{vcs['commit_id']}"
     if inner := origin.get("subdirectory"):
         place += f"#subdirectory={inner}"

@@ -62,14 +62,19 @@ def command_for(tmp_path):
         ({"dir_info": {}}, ["{path}[server]"]),
         ({"dir_info": {"editable": True}}, ["-e", "{path}[server]"]),
         ({"archive_info": {}}, ["{path}[server]"]),
-        ({"vcs_info": GIT}, ["acclimate[server] @ git+{url}@abc123"]),
     ],
-    ids=["folder", "editable", "wheel", "git"],
+    ids=["folder", "editable", "wheel"],
 )
 def test_a_local_origin_is_used_again(command_for, tmp_path, facts, expected):
     (path := tmp_path / "Bob's $HOME").touch()
-    words = [each.format(path=path, url=path.as_uri()) for each in expected]
+    words = [each.format(path=path) for each in expected]
     assert command_for({"url": path.as_uri()} | facts) == [*PIP, *words]
+
+
+def test_a_local_repository_gets_a_host_and_no_space(command_for, tmp_path):
+    (path := tmp_path / "my code").mkdir()
+    expected = f"acclimate[server] @ git+file://localhost{tmp_path}/my%20code@abc123"
+    assert command_for({"url": f"file://{path}", "vcs_info": GIT}) == [*PIP, expected]
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,16 @@ import inspect
 import re
 
 import pytest
+import toys
 
 import acclimate
+from acclimate import drift
 from acclimate.api.model import Model
 from acclimate.api.stream import Stream
+from acclimate.federated.auto import Auto
+from acclimate.federated.cote import Cote
+from acclimate.federated.tpt import Tpt
+from acclimate.incremental import method_named
 from acclimate.models.adapter import Adapter
 from docs import pages
 
@@ -139,3 +145,17 @@ def test_every_argument_of_adapt_is_listed():
     assert (
         inspect.signature(acclimate.adapt).parameters.keys() - {"settings"} <= documented("Adapters").keys()
     )
+
+
+def test_every_setting_is_on_its_methods_page():
+    adapters = {name: acclimate.adapt(toys.untrained(), name) for name in drift.METHODS}
+    homes = {
+        "auto": [adapters.pop("auto"), method_named("auto"), Auto],
+        "gold": adapters.values(),
+        "god": [method_named("god")],
+        "cote": [Cote, Tpt],
+    }
+    for page, methods in homes.items():
+        code = (piece.content for piece in pages.inline(f"docs/{page}.md") if piece.type == "code_inline")
+        named = {span.partition("=")[0] for span in code}
+        assert {name for method in methods for name in method.schema.model_fields} <= named, page
