@@ -143,7 +143,7 @@ def test_the_filters_do_what_they_say():
 
 def test_the_mirror_serves_only_unsure_images_of_classes_that_pass_its_test():
     torch.manual_seed(0)
-    mirror, swap, asked = Mirror(20, CPU), torch.tensor([1, 0, *range(2, 20)]), 0
+    mirror, swap, asked = Mirror(20), torch.tensor([1, 0, *range(2, 20)]), 0
 
     def mirrored(rows):
         nonlocal asked
@@ -178,7 +178,7 @@ def test_the_watch_tells_collapse_from_a_stream_of_one_class(adapted, frozen, ve
     varied = torch.randint(1, 10, (960,))
     labels = {"varied": varied, "one": 0 * varied, "mostly one": varied * (torch.rand(960) < 0.4)}
     ours, theirs = (lead * F.one_hot(labels[name], 10).float() for name, lead in (adapted, frozen))
-    watch = Watch(10, CPU)
+    watch = Watch(10)
     for part, other in zip(ours.split(96), theirs.split(96), strict=True):
         assert watch.compare(part, other.__getitem__)
     assert watch.verdict(1.0) == verdict

@@ -41,7 +41,10 @@ def autograd_agop(head, features):
 def test_the_closed_form_is_autograds_agop(classes, width, count, seed):
     torch.manual_seed(seed)
     head, features = nn.Linear(width, classes), torch.randn(count, width)
-    shares, weight = winner_shares(head(features).argmax(1), classes), head.weight.detach()
+    shares, weight = (
+        winner_shares(head(features).argmax(1), torch.ones(len(features), dtype=torch.bool), classes),
+        head.weight.detach(),
+    )
     expected = autograd_agop(head, features)
     torch.testing.assert_close(weight.T @ shares.diag() @ weight, expected)
     basis = leading_basis(weight, shares, 64)

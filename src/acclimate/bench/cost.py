@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from acclimate.models import weights
+from acclimate.models import precision, weights
 from acclimate.models.network import Network
 
 T = TypeVar("T")
@@ -18,17 +18,23 @@ T = TypeVar("T")
 
 def timed(call: Callable[[Tensor], T], batch: Tensor) -> tuple[T, float]:
     """The result of `call(batch)`, and the seconds until the device had finished it."""
+    wait = torch.get_device_module(batch.device).synchronize
+    wait(batch.device)  # Earlier work is not this call's.
     start = time.perf_counter()
     result = call(batch)
-    if batch.is_cuda:
-        torch.cuda.synchronize(batch.device)
+    wait(batch.device)
     return result, time.perf_counter() - start
 
 
 def plain_pass(network: Network) -> Callable[[Tensor], Any]:
-    """One pass: the model as a user runs it: eager, in the default memory format, with no gradient."""
+    """One pass: the model as a user runs it: eager, unmixed, in the default memory format, no gradient."""
     module = weights.snapshot(network.module, network.fingerprint, network.device, channels_last=False)
-    return torch.no_grad()(lambda batch: module(batch.to(network.dtype)))
+
+    def run(batch: Tensor) -> Any:
+        with torch.no_grad(), precision.suspended():
+            return module(batch.to(network.dtype))
+
+    return run
 
 
 class PeakMemory(TorchDispatchMode):

@@ -23,6 +23,7 @@ from acclimate.bench.corruptions import check_can_corrupt
 from acclimate.bench.federated_data import Indices, Picture
 from acclimate.bench.federated_scores import Scores
 from acclimate.errors import AcclimateError
+from acclimate.extras import require
 from acclimate.federated import cote
 from acclimate.federated.auto import AutoSettings, Weigher
 from acclimate.federated.cote import CoteSettings
@@ -66,6 +67,7 @@ class Benchmark:
     """Making one reads no pixels. `steps` is how far `run` will move its progress bar."""
 
     def __init__(self, folder: Path, further: Sequence[Path], setup: Setup) -> None:
+        require("imagecorruptions", extra="bench", purpose="Generating corruptions")
         self.setup = setup
         split = (folder / "train").is_dir() and (folder / "test").is_dir()
         train, test = (folder / "train", folder / "test") if split else (folder, folder)
@@ -202,11 +204,11 @@ class _Answers:
     def _cote(self, images: Indices, logits: Tensor) -> tuple[Tensor, Tensor]:
         """With per-image tuning where there are views, and with none."""
         settings, size = self._setup.cote, self._setup.batch_size
-        recent, tuned, untuned = logits.new_empty(0, dtype=torch.int64), [], []
+        recent, tuned, untuned = torch.zeros(0, dtype=torch.int64), [], []
         for at, batch in zip(torch.from_numpy(images).split(size), logits.split(size, 1), strict=True):
             plan = cote.plan(batch[ZERO_SHOT], recent, settings)
             alone = cote.prompts_for(plan.psi)[1]
-            each = [self._per_image(alone, image) for image in at[~plan.confident.cpu()].tolist()]
+            each = [self._per_image(alone, image) for image in at[~plan.confident].tolist()]
             answers = cote.together(self._features[at], batch, plan, settings, self._tuners)
             untuned.append(answers.clone())
             if each:

@@ -22,10 +22,9 @@ EPSILON = 1e-5  # BatchNorm's own
 
 def batchnorm_layers(network: Network) -> dict[str, _BatchNorm]:
     """The BatchNorm layers that hold statistics, in the order in which they run."""
-    layers = {name: network.module.get_submodule(name) for name in network.traced.order}
     return {
         name: layer
-        for name, layer in layers.items()
+        for name, layer in network.layers.items()
         if isinstance(layer, _BatchNorm) and layer.running_mean is not None
     }
 
@@ -82,7 +81,7 @@ def blended_statistics(network: Network, source: Network, prior: float) -> Itera
 
     with ExitStack() as stack:
         for name, layer in batchnorm_layers(network).items():
-            hook = partial(follow, source.module.get_submodule(name))
+            hook = partial(follow, source.layers[name])
             stack.enter_context(layer.register_forward_pre_hook(hook))
         yield
 
@@ -112,7 +111,8 @@ def _by_pixels(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
 @torch.no_grad()
 def _follow(rate: float, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
     assert isinstance(layer.running_mean, Tensor) and isinstance(layer.running_var, Tensor)
-    variance, mean = torch.var_mean(inputs[0], [0, *range(2, inputs[0].ndim)], correction=0)
+    values = inputs[0].to(layer.running_mean.dtype)
+    variance, mean = torch.var_mean(values, [0, *range(2, values.ndim)], correction=0)
     gap = mean - layer.running_mean
     layer.running_mean = layer.running_mean + rate * gap
     layer.running_var = layer.running_var.lerp(variance, rate) + rate * (1 - rate) * gap.square()

@@ -10,8 +10,9 @@ from acclimate.drift.auto.concentration import class_directions, directions
 from acclimate.drift.auto.layers import SourceMoments, editing, find_sites
 from acclimate.drift.training import follow, is_norm
 from acclimate.errors import AcclimateError
-from acclimate.models.adapter import prefixed
-from acclimate.models.network import Network
+from acclimate.models import precision
+from acclimate.models.network import Network, Output
+from acclimate.models.state import prefixed
 
 _FISHER_BATCH = 64  # bounds the memory of the backward pass
 
@@ -26,7 +27,7 @@ def calibrate(
     pixel, and a frame counts as one image.
     """
     summary: _Summary | None = None
-    with torch.inference_mode(False), torch.no_grad():
+    with torch.inference_mode(False), torch.no_grad(), precision.full(network.device):
         for images, labels in batches:
             if len(images):
                 summary = summary or _Summary(network, images)
@@ -68,9 +69,7 @@ class _Summary:
         self._sums = None if network.head_name is None else torch.zeros_like(network.head_weight)
 
     def add(self, images: Tensor, labels: Tensor | None, *, fisher: bool) -> None:
-        with editing(self._sites, self._moments):
-            output = None if self._sums is None else self._network.split(images)
-            logits = self._network(images) if output is None else output.logits
+        output, logits = self._measure(images)
         self._direction += directions(logits, self._classes).sum(0)
         guesses = logits.argmax(1)
         if labels is not None:
@@ -92,15 +91,19 @@ class _Summary:
             self._add_fisher(part)
 
     def add_frame(self, frame: Tensor) -> None:
-        with editing(self._sites, self._moments):
-            output = None if self._sums is None else self._network.split(frame)
-            logits = self._network(frame) if output is None else output.logits
+        output, logits = self._measure(frame)
         if output is not None:
             logits = F.interpolate(logits, output.features.shape[2:], mode="nearest-exact")
         guesses = logits.max(1).indices.flatten()
         self.counts += torch.bincount(guesses, minlength=len(self.counts)) / len(guesses)
         if self._sums is not None and output is not None:
             self._sums.index_add_(0, guesses, output.features[0].flatten(1).T, alpha=1 / len(guesses))
+
+    def _measure(self, images: Tensor) -> tuple[Output | None, Tensor]:
+        """Add to the moments. Returns the features too, where there is a head, and the logits."""
+        with editing(self._sites, self._moments):
+            output = None if self._sums is None else self._network.split(images)
+            return output, self._network(images) if output is None else output.logits
 
     @torch.enable_grad()
     def _add_fisher(self, images: Tensor) -> None:

@@ -12,11 +12,12 @@ from pydantic import Field
 from torch import Tensor
 
 from acclimate.drift.batchnorm import statistics
-from acclimate.drift.losses import cross_entropy, symmetric_cross_entropy
 from acclimate.drift.pixels import unwarp
 from acclimate.drift.training import ON_MAPS, Teacher, Trained, TrainingSettings, follow, is_any
+from acclimate.images import on_device
 from acclimate.images.views import augment, augment_and_warp
-from acclimate.models.adapter import prefixed
+from acclimate.models.losses import cross_entropy, symmetric_cross_entropy
+from acclimate.models.state import prefixed
 
 
 class CottaSettings(TrainingSettings):
@@ -59,8 +60,8 @@ class Cotta(Trained[CottaSettings]):
             loss = cross_entropy if settings.loss == "plain" else symmetric_cross_entropy
             self._descend(loss(follow(self.network, batch), target).mean(), len(batch))
         self._teacher.update(self.trained)
-        for name, origin in self._origin().items():
-            back = torch.rand(origin.shape, generator=self.generator).to(origin.device) < settings.restore
+        for name, origin in self._origin.items():
+            back = on_device.drawn(torch.rand, origin, self.generator) < settings.restore
             self.trained[name].copy_(origin.where(back, self.trained[name]))
         return target
 

@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from acclimate.drift.losses import entropy
 from acclimate.drift.training import Trained, TrainingSettings, follow, is_norm
+from acclimate.models.losses import entropy
 
 
 class EataSettings(TrainingSettings):
@@ -48,10 +48,10 @@ class Eata(Trained[EataSettings]):
         doubt, chances = entropy(logits), logits.detach().softmax(1)
         limit = 0.4 * math.log(logits.shape[1])
         kept = (doubt < limit) & (F.cosine_similarity(chances, self._usual[None]) < self.settings.likeness)
-        if kept.any():
-            self._usual.lerp_(chances[kept].mean(0), 0.1 if self._usual.any() else 1.0)
-            loss = (doubt * (limit - doubt.detach()).exp())[kept].mean()
-            for name, origin in self._origin().items():
+        if len(rows := kept.nonzero()[:, 0]):
+            self._usual.lerp_(chances[rows].mean(0), torch.where(self._usual.any(), 0.1, 1.0))
+            loss = (doubt * (limit - doubt.detach()).exp())[rows].mean()
+            for name, origin in self._origin.items():
                 loss += self.settings.anchor * (self._fisher[name] * (self.trained[name] - origin) ** 2).sum()
             self._descend(loss, len(batch))
         return logits

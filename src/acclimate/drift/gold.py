@@ -21,7 +21,6 @@ from pydantic import Field
 from torch import Tensor
 
 from acclimate.drift.batchnorm import batch_statistics, blended_statistics
-from acclimate.drift.losses import symmetric_cross_entropy
 from acclimate.drift.pixels import at, matching_places
 from acclimate.drift.subspace import Subspace, leading_basis, winner_shares
 from acclimate.drift.training import (
@@ -32,9 +31,11 @@ from acclimate.drift.training import (
     is_any,
     is_norm,
 )
+from acclimate.images.on_device import upload
 from acclimate.images.views import augment, augment_and_warp
-from acclimate.models.adapter import prefixed
+from acclimate.models.losses import symmetric_cross_entropy
 from acclimate.models.network import Network, Output
+from acclimate.models.state import prefixed
 
 _LAYERS: dict[str, Layers] = {"scale": lambda _: False, "norm": is_norm, "all": is_any}
 _PIXELS = 4096  # drawn from each frame
@@ -86,7 +87,7 @@ class Gold(Trained[GoldSettings]):
             basis = torch.linalg.qr(torch.randn(weight.shape[1], self._rank, generator=self.generator)).Q
         self.subspace = Subspace(basis.to(weight).contiguous())
         self._prototypes = self.calibration.get("prototypes", weight).to(weight, copy=True)
-        self._steps = torch.zeros((), dtype=torch.int64, device=weight.device)
+        self._steps = torch.zeros((), dtype=torch.int64)
         self._train(_LAYERS[settings.train], scale=self.subspace.scale)
         self._teacher = Teacher(self.source, _LAYERS[settings.train], settings.momentum)
 
@@ -126,7 +127,7 @@ class Gold(Trained[GoldSettings]):
         second_turn = bool(self._steps % 2)
         with torch.set_grad_enabled(not second_turn):
             plain = self._student(batch)
-        other, warp = plain, torch.eye(2, 3, device=batch.device)
+        other, warp = plain, torch.eye(2, 3)
         if second_turn:
             view, warp = augment_and_warp(batch, self.normalization, self.generator)
             other = self._student(view, remember=False)
@@ -157,20 +158,25 @@ class Gold(Trained[GoldSettings]):
 
     def _estimate(self, logits: Tensor, moved: Tensor) -> None:
         """Move G towards the AGOP of the confident rows, taken at their unadapted features."""
-        confident = (logits.softmax(1).amax(1) >= self.settings.confidence).nonzero()[:, 0]
-        fewest = 1
+        confident = logits.softmax(1).amax(1) >= self.settings.confidence
         if self.network.dense:
-            drawn = torch.randperm(len(confident), generator=self.generator)[:_MOST_CONFIDENT]
-            confident, fewest = confident[drawn.to(confident.device)], _FEWEST_CONFIDENT
-        if len(confident) >= fewest:
-            winners = (logits - moved @ self.network.head_weight.T)[confident].argmax(1)
-            self._shares.lerp_(winner_shares(winners, len(self._shares)), self.settings.agop_rate)
+            confident = upload(self._some_pixels(confident.cpu()), confident.device)
+        winners = (logits - moved @ self.network.head_weight.T).argmax(1)
+        shares = winner_shares(winners, confident, len(self._shares))
+        self._shares.lerp_(shares, self.settings.agop_rate * confident.any())
+
+    def _some_pixels(self, confident: Tensor) -> Tensor:
+        """The mask of a sample of the `confident` pixels, or of none if they are few."""
+        rows = confident.nonzero()[:, 0]
+        rows = rows[torch.randperm(len(rows), generator=self.generator)[:_MOST_CONFIDENT]]
+        return torch.zeros_like(confident).index_fill_(0, rows, len(rows) >= _FEWEST_CONFIDENT)
 
     def _advance(self) -> None:
         """Count the step, and take a new basis from G when one is due."""
         self._steps += 1
         steps_left = -int(self._steps) % self.settings.refresh
         self.subspace.fade(steps_left)
-        weight = self.network.head_weight
-        if self.settings.agop and not steps_left and self._shares.any() and weight.isfinite().all():
-            self.subspace.rebase(leading_basis(weight, self._shares, self._rank))
+        if self.settings.agop and not steps_left:
+            weight = self.network.head_weight
+            if self._shares.any() & weight.isfinite().all():
+                self.subspace.rebase(leading_basis(weight, self._shares, self._rank))

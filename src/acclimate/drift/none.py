@@ -17,4 +17,4 @@ class Frozen(Adapter[Settings]):
     on_maps = MappingProxyType({})
 
     def _learn(self, batch: Tensor) -> Tensor:
-        return self.network(batch)
+        return self.network.logits(batch)

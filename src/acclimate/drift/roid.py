@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from acclimate.drift.losses import entropy, symmetric_cross_entropy
-from acclimate.drift.training import Trained, TrainingSettings, follow, is_norm
+from acclimate.drift.training import Trained, TrainingSettings, follow, is_norm, pull
 from acclimate.images.views import augment
+from acclimate.models.losses import entropy, symmetric_cross_entropy
 
 
 class RoidSettings(TrainingSettings):
@@ -59,15 +59,14 @@ class Roid(Trained[RoidSettings]):
             logits = follow(self.network, batch)
         chances = logits.softmax(1)
         diversity = _unit_range(1 - F.cosine_similarity(chances, self._usual[None]))
-        kept = diversity >= diversity.mean()
+        kept = (diversity >= diversity.mean()).nonzero()[:, 0]
         weights = (3 * diversity * _unit_range(-entropy(logits))).exp()[kept]
         self._usual.lerp_(chances.mean(0), 0.1)
-        if kept.any():
+        if len(kept):
             view = augment(batch[kept], self.normalization, self.generator, light=True)
             with torch.enable_grad():
                 second = follow(self.network, view, remember=False)
                 losses = soft_likelihood_ratio(logits[kept]) + symmetric_cross_entropy(second, logits[kept])
                 self._descend((weights * losses).sum() / len(batch), len(batch))
-        for name, origin in self._origin().items():
-            self.trained[name].lerp_(origin, 1 - self.settings.momentum)
+        pull(self.trained, self._origin, 1 - self.settings.momentum)
         return logits * smoothed_prior(chances)

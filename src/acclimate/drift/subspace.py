@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 
-def winner_shares(winners: Tensor, classes: int) -> Tensor:
-    """The d, (C,), of the AGOP of images whose winning classes are `winners`."""
-    return torch.bincount(winners, minlength=classes) / len(winners)
+def winner_shares(winners: Tensor, counted: Tensor, classes: int) -> Tensor:
+    """The d, (C,), of the AGOP of the images that the mask `counted` marks, from their winning classes."""
+    votes = counted.float()
+    return votes.new_zeros(classes).index_add_(0, winners, votes) / votes.sum().clamp_min(1)
 
 
 def leading_basis(weight: Tensor, shares: Tensor, rank: int) -> Tensor:

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from acclimate.drift.losses import entropy
 from acclimate.drift.training import ON_MAPS, Trained, TrainingSettings, follow, is_norm
+from acclimate.models.losses import entropy
 
 
 class Tent(Trained[TrainingSettings]):

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from acclimate.drift.auto.signature import SIZE
+from acclimate.models.losses import entropy_of
 
 _LIFE = 48  # images that the sums span
 _FEWEST = 12
@@ -77,7 +78,7 @@ class Tolerance:
 
     def _add(self, scores: Tensor, chances: Tensor, looks: Tensor) -> None:
         old, keep = self._state, (1 - 1 / _LIFE) ** (len(scores) * (1 + len(scores) / _LIFE))
-        sums = keep * old.sums + torch.stack([scores**0, scores, scores**2, _entropy(chances)]).sum(1)
+        sums = keep * old.sums + torch.stack([scores**0, scores, scores**2, entropy_of(chances)]).sum(1)
         look = keep * old.look + looks.sum(0)
         votes = keep * old.votes + chances.sum(0)
         self._state = old._replace(sums=sums, look=look, votes=votes)
@@ -85,7 +86,7 @@ class Tolerance:
             return
         mean, square, doubt = sums[1:] / sums[0]
         wanted = (mean + _DEVIATIONS * (square - mean**2).clamp_min(0).sqrt() - self._threshold).clamp_min(0)
-        information = (_entropy(votes / sums[0]) - doubt) / self._most
+        information = (entropy_of(votes / sums[0]) - doubt) / self._most
         distance = self._distance(look / sums[0], self._usual)
         varied = _ramp(information + _STRANGE * distance.clamp_max(_STRANGEST), _ONE_THING, _VARIED)
         if varied * wanted >= min(self.relief, float(wanted)):
@@ -96,10 +97,6 @@ class Tolerance:
 
     def _distance(self, look: Tensor, other: Tensor) -> Tensor:
         return ((look - other) / self._spread).norm()
-
-
-def _entropy(chances: Tensor) -> Tensor:
-    return torch.special.entr(chances).sum(-1)
 
 
 def _ramp(value: Tensor, low: float, high: float) -> Tensor:

@@ -11,9 +11,10 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from acclimate.drift.batchnorm import SMALL_BATCH, batch_statistics, statistics
 from acclimate.errors import AcclimateError
-from acclimate.models.adapter import Adapter, prefixed
+from acclimate.models.adapter import Adapter
 from acclimate.models.network import Network
 from acclimate.models.settings import Settings
+from acclimate.models.state import prefixed
 
 Layers = Callable[[nn.Module], bool]
 
@@ -47,6 +48,7 @@ class Trained(Adapter[T]):
     def _train(self, layers: Layers, **extra: nn.Parameter) -> None:
         """Choose what learns: the network's own copy of `layers`, and the `extra` parameters."""
         self.trained = self.network.own(layers)
+        self._origin = {name: self.source.module.get_parameter(name) for name in self.trained}
         self._learning = self.trained | extra
         if not self._learning:
             raise AcclimateError(
@@ -69,10 +71,6 @@ class Trained(Adapter[T]):
         moments = prefixed(**{name: self._optimizer.state[value] for name, value in self._learning.items()})
         return prefixed(trained=self._learning, optimizer=moments, statistics=statistics(self.network))
 
-    def _origin(self) -> dict[str, Tensor]:
-        """The source model's values of the trained parameters."""
-        return {name: self.source.module.get_parameter(name) for name in self.trained}
-
     def _descend(self, loss: Tensor, count: int) -> None:
         """One step on `loss`, from `count` images. Small batches come often, so they take small steps."""
         share = 1.0 if self.network.dense else min(1.0, count / SMALL_BATCH)
@@ -89,6 +87,12 @@ def follow(network: Network, batch: Tensor, *, remember: bool = True) -> Tensor:
         return network(batch)
 
 
+def pull(values: Mapping[str, Tensor], towards: Mapping[str, Tensor], share: float) -> None:
+    """Move each of `values` by `share` of the way to its namesake, in place and in one call."""
+    if values:
+        torch._foreach_lerp_(list(values.values()), [towards[name] for name in values], share)
+
+
 class Teacher:
     """A copy of the network whose `layers` trail the student's: θ_T ← m·θ_T + (1 − m)·θ."""
 
@@ -102,8 +106,7 @@ class Teacher:
     @torch.no_grad()
     def update(self, student: Mapping[str, Tensor]) -> None:
         """Move towards the student's parameters."""
-        for name, value in self._trailing.items():
-            value.lerp_(student[name], 1 - self._momentum)
+        pull(self._trailing, student, 1 - self._momentum)
 
     def tensors(self) -> dict[str, Tensor]:
         """The teacher's state."""

@@ -22,6 +22,7 @@ from acclimate.federated.moda import Factor, alignment
 from acclimate.federated.site import GLOBAL, LOCAL, PROMPTS, ZERO_SHOT
 from acclimate.federated.tpt import Tuning
 from acclimate.federated.tuning import Tuner, TuningSettings
+from acclimate.images.on_device import upload
 
 
 class CoteSettings(TuningSettings):
@@ -36,7 +37,7 @@ class CoteSettings(TuningSettings):
 
 
 class Plan(NamedTuple):
-    """What COTE makes of a batch before it tunes anything."""
+    """What COTE makes of a batch before it tunes anything. It is on the CPU."""
 
     psi: float
     labels: Tensor
@@ -51,7 +52,8 @@ def prompts_for(psi: float) -> tuple[int, int]:
 
 def plan(zero_shot: Tensor, recent: Tensor, settings: CoteSettings) -> Plan:
     """Judge a batch by its (N, K) zero-shot logits, and the last plan's `recent` labels."""
-    confidence, labels = zero_shot.softmax(1).max(1)
+    confidence, labels = torch.stack(zero_shot.softmax(1).max(1)).cpu()
+    labels = labels.long()
     seen = torch.cat([recent, labels])[-max(len(labels), settings.window) :]
     counts = seen[seen >= 0].bincount(minlength=zero_shot.shape[1]).tolist()
     psi = alignment(counts, stability=settings.stability, phi=settings.phi, factor=settings.factor).psi
@@ -63,11 +65,12 @@ def together(
     features: Tensor, logits: Tensor, planned: Plan, settings: CoteSettings, tuners: Callable[[int], Tuner]
 ) -> Tensor:
     """The confident images' answers, and the others' before their own tuning. `logits` is (3, N, K)."""
-    (shared, alone), sure = prompts_for(planned.psi), planned.confident
+    (shared, alone), sure = prompts_for(planned.psi), planned.confident.nonzero()[:, 0]
     answers = logits[alone].clone()
-    if sure.any():
-        answers[sure] = tuners(shared).on_labels(
-            features[sure], planned.labels[sure], settings.batch_steps, settings.batch_lr
+    if len(sure):
+        rows, labels = upload(torch.stack([sure, planned.labels[sure]]), features.device)
+        answers[rows] = tuners(shared).on_labels(
+            features[rows], labels, settings.batch_steps, settings.batch_lr
         )
     return answers
 
@@ -80,7 +83,7 @@ class Cote(Tuning[CoteSettings]):
     in_place = False
 
     def _build(self, example: Tensor) -> None:
-        self.recent = torch.full((self.settings.window,), -1, device=example.device)
+        self.recent = torch.full((self.settings.window,), -1)
         self.psi = torch.zeros((), dtype=torch.float64)
         self.totals = torch.zeros(3, dtype=torch.int64)  # images: all, confident, from the local prompt
 

@@ -16,6 +16,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from acclimate.models.losses import entropy_of
+
 # The shares of (even, own, run, past) in each story, and the belief in it beforehand.
 STORIES = {
     "an even mix": ((1, 0, 0, 0), 4),
@@ -66,7 +68,7 @@ class Priors:
 
     def learn(self, chances: Tensor, seen: Seen) -> tuple[Tensor, Seen]:
         """Each image's prior, (N, K), from all the others: those of the batch, and those `seen` before."""
-        order = torch.arange(len(chances)).to(chances)[:, None]
+        order = torch.arange(len(chances), dtype=chances.dtype, device=chances.device)[:, None]
         apart = (order - order.T).abs()
         near, faded = self._keep ** (apart - 1) * (apart > 0), self._keep**order
 
@@ -76,7 +78,7 @@ class Priors:
         def after(before: Tensor, answers: Tensor) -> Tensor:
             return self._keep[:, 0] ** len(chances) * before + (faded.flip(1) * answers).sum(1)
 
-        doubt = torch.special.entr(chances).sum(1, keepdim=True)
+        doubt = entropy_of(chances)[:, None]
         toll = _TOLL * (1 + doubt**2) * self._mixes[:, 2:].sum(1)
         evidence = (around(seen.votes, chances) * chances).sum(2).T @ self._mixes.T * (-toll).exp()
         weights, stories = self._smooth(evidence, seen.stories)

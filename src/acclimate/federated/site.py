@@ -57,9 +57,12 @@ class SiteAdapter(Adapter[S]):
 
     def __init__(self, network: Network, text: Callable[[], TextTower], /, **options: Any) -> None:
         self.text = text
-        # The frozen model's labels for the last batch, which come free and so spare a second pass.
-        self.frozen: list[int] = []
+        self._frozen = torch.zeros(0, dtype=torch.int64)
         super().__init__(network, **options)
+
+    @property
+    def frozen(self) -> list[int]:
+        return self._frozen.tolist()
 
     @property
     def site(self) -> SiteNetwork:
@@ -74,7 +77,7 @@ class SiteAdapter(Adapter[S]):
         """The features of a batch that is being learnt from, and each prompt's logits."""
         features = self.site.image.embed(batch)
         logits = self.site.knowledge(features)
-        self.frozen = logits[GLOBAL].argmax(1).tolist()
+        self._frozen = logits[GLOBAL].argmax(1)
         return features, logits
 
 

@@ -1,6 +1,5 @@
 """Tune a prompt for a moment, without labels: on one image's views (TPT), or on a batch's own answers."""
 
-import math
 from collections.abc import Callable
 
 import torch
@@ -9,6 +8,7 @@ from pydantic import Field
 from torch import Tensor
 
 from acclimate.models.clip_towers import TextTower
+from acclimate.models.losses import entropy
 from acclimate.models.settings import Settings
 
 
@@ -35,11 +35,11 @@ class Tuner:
 
         The loss is the entropy of the mean prediction of the views that the starting prompt is surest of.
         """
-        doubt = _entropy((views @ self._classes.detach().T).log_softmax(1))
+        doubt = entropy(views @ self._classes.detach().T)
         kept = views[doubt.argsort(stable=True)[: max(int(len(views) * settings.keep), 1)]]
 
         def loss(classes: Tensor) -> Tensor:
-            return _entropy((kept @ classes.T).log_softmax(1).logsumexp(0) - math.log(len(kept)))
+            return entropy((kept @ classes.T).log_softmax(1).logsumexp(0, keepdim=True))[0]
 
         return self._descend(loss, settings.steps, settings.lr) @ views[0]
 
@@ -62,7 +62,3 @@ class Tuner:
             with torch.set_grad_enabled(step + 1 < steps):
                 source, classes = prompt, self._text(prompt)
         return classes.detach()
-
-
-def _entropy(log_p: Tensor) -> Tensor:
-    return -(log_p.exp() * log_p).sum(-1)

@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchvision.transforms.v2 import functional as colour
 
+from acclimate.images import on_device
+
 Normalization = tuple[Sequence[float], Sequence[float]]
 
 _JITTER = (
@@ -37,20 +39,25 @@ def augment(
 def augment_and_warp(
     batch: Tensor, normalization: Normalization | None, generator: torch.Generator, *, light: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """As `augment`, with the (2, 3) affine map from places in the view to the image's, from −1 to 1."""
+    """As `augment`, with the (2, 3) affine map, on the CPU, from places in the view to the image's."""
     draw = partial(_uniform, generator)
     if normalization is None or batch.shape[1] not in (1, 3):
         return _move(batch, generator, light=light)
 
-    mean, std = (batch.new_tensor(values).view(1, -1, 1, 1) for values in normalization)
+    mean, std = by_channel(normalization, batch)
     pixels = torch.addcmul(mean, batch.contiguous(), std).clamp_(0, 1)
     for index in torch.randperm(len(_JITTER), generator=generator).tolist():
         adjust, low, high = _JITTER[index]
         pixels = adjust(pixels, draw(low, high))
     pixels, warp = _move(pixels, generator, light=light)
     if not light:
-        pixels += torch.randn(pixels.shape, generator=generator).to(pixels) * 0.005
+        pixels += on_device.drawn(torch.randn, pixels, generator).to(pixels.dtype) * 0.005
     return pixels.clamp_(0, 1).sub_(mean).div_(std), warp
+
+
+def by_channel(normalization: Normalization, batch: Tensor) -> Tensor:
+    """The mean and the deviation, (2, 1, C, 1, 1), to go with `batch`."""
+    return on_device.constant(normalization, batch).view(2, 1, -1, 1, 1)
 
 
 def _uniform(generator: torch.Generator, low: float, high: float) -> float:
@@ -69,8 +76,10 @@ def _move(batch: Tensor, generator: torch.Generator, *, light: bool) -> tuple[Te
         [mirror * cos, -sin * height / width, draw(-0.25, 0.25)],
         [mirror * sin * width / height, cos, draw(-0.25, 0.25)],
     ]
-    warp = batch.new_tensor(matrix)
-    grid = F.affine_grid(warp[None], [1, 1, height, width], align_corners=False)
+    warp = torch.tensor(matrix, dtype=batch.dtype)
+    grid = F.affine_grid(
+        on_device.upload(warp, batch.device)[None], [1, 1, height, width], align_corners=False
+    )
     padding = "reflection" if light else "border"
     moved = F.grid_sample(
         batch, grid.expand(len(batch), -1, -1, -1), padding_mode=padding, align_corners=False

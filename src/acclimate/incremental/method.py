@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from acclimate.models import precision
 from acclimate.models.network import Network
 from acclimate.models.settings import S, validate
 from acclimate.models.unknown import with_scores
@@ -20,6 +21,7 @@ State: TypeAlias = Mapping[str, Tensor]
 Progress: TypeAlias = Callable[[str, int, int], object]  # the stage, its steps so far, and all of them
 
 _BATCH = 16
+_UNREAD = 64 * _BATCH  # results that wait on the device, so that it works while the next images are read
 _HELD_OUT, _MOST_HELD_OUT = 0.15, 40  # of a class
 _ABSENT = 30.0  # how far a lone class's logit stands above its made-up rival's
 
@@ -37,11 +39,14 @@ class Task:
     def map(self, stage: str, encode: Callable[[Tensor], Tensor], rows: Tensor | None = None) -> Tensor:
         """`encode(some rows)` over `rows`, or over all, without gradients. The result is on the CPU."""
         rows = torch.arange(len(self.labels)) if rows is None else rows
-        parts = []
+        parts, done = [], 0
         with torch.no_grad():
-            for count, chosen in enumerate(rows.split(_BATCH)):
-                parts.append(encode(chosen).cpu())
-                self.progress(stage, count * _BATCH + len(chosen), len(rows))
+            for block in rows.split(_UNREAD):
+                found = []
+                for chosen in block.split(_BATCH):
+                    found.append(encode(chosen))
+                    self.progress(stage, done := done + len(chosen), len(rows))
+                parts.append(torch.cat(found).cpu())
         return torch.cat(parts)
 
     def hold_out(self) -> Tensor:
@@ -68,7 +73,8 @@ class Classifier(nn.Module):
         self.trunk, self.top = trunk, top
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.top(self.trunk(images))
+        with precision.full(images.device):  # The backbone turns mixed precision on for its own blocks.
+            return self.top(self.trunk(images))
 
 
 class Method(Generic[S]):
@@ -76,9 +82,8 @@ class Method(Generic[S]):
 
     name: ClassVar[str]
     schema: type[S]
-    fixed: ClassVar[
-        tuple[str, ...]
-    ] = ()  # the settings that shape the state, so that no later task may differ
+    # The settings that shape the state, so that no later task may differ.
+    fixed: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, backbone: nn.Module, device: torch.device, settings: Mapping[str, Any]) -> None:
         self.settings = validate(self.schema, self.name, settings)
@@ -114,12 +119,6 @@ def features(network: Network, images: Tensor) -> Tensor:
 def by_class(labels: Tensor) -> Iterator[Tensor]:
     """The rows of each class that occurs, in order."""
     yield from labels.argsort(stable=True).split(labels.unique(return_counts=True)[1].tolist())
-
-
-def part(state: State, name: str) -> dict[str, Tensor]:
-    """The tensors that `prefixed` put under `name`."""
-    start = f"{name}."
-    return {key.removeprefix(start): value for key, value in state.items() if key.startswith(start)}
 
 
 def fixed(value: Tensor) -> nn.Parameter:

@@ -6,7 +6,8 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from acclimate.incremental.method import State, by_class, part
+from acclimate.incremental.method import State, by_class
+from acclimate.models.state import part
 
 PASSING = 0.95
 

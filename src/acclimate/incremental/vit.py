@@ -10,7 +10,7 @@ from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
 
 from acclimate.incremental.method import fixed
-from acclimate.models import weights
+from acclimate.models import precision, weights
 
 
 def is_vit(module: Any) -> bool:
@@ -79,13 +79,14 @@ def run(vit: Any, tokens: Tensor, blocks: range, lora: Lora | None = None, scale
     for index, number in enumerate(blocks):
         block = vit.blocks[number]
         weight = lora.weight(index, block, scale) if lora else block.attn.qkv.weight
-        normed = block.norm1(tokens)
-        if number == len(vit.blocks) - 1 and _reads_one_token(vit):
-            tokens, mixed = tokens[:, :1], _attend_first(block.attn, normed, weight)
-        else:
-            mixed = _attend(block.attn, normed, weight)
-        tokens = tokens + block.ls1(block.attn.proj(block.attn.norm(mixed)))
-        tokens = tokens + block.ls2(block.mlp(block.norm2(tokens)))
+        with precision.mixed(tokens.device):  # The sum of the branches stays in float32.
+            normed = block.norm1(tokens)
+            if number == len(vit.blocks) - 1 and _reads_one_token(vit):
+                tokens, mixed = tokens[:, :1], _attend_first(block.attn, normed, weight)
+            else:
+                mixed = _attend(block.attn, normed, weight)
+            tokens = tokens + block.ls1(block.attn.proj(block.attn.norm(mixed)))
+            tokens = tokens + block.ls2(block.mlp(block.norm2(tokens)))
     return tokens
 
 

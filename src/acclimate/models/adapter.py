@@ -1,8 +1,8 @@
 """The contract that every method keeps. A method supplies `_build`, `_tensors` and `_learn`."""
 
-import json
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, ClassVar, Generic, NamedTuple
 
 import torch
@@ -10,12 +10,13 @@ from torch import Tensor
 
 from acclimate.errors import AcclimateError
 from acclimate.images.views import Normalization
+from acclimate.models import precision
 from acclimate.models.network import Network
 from acclimate.models.settings import S, validate
+from acclimate.models.state import carried, fill, part, prefixed, read_header, stored, write_header
+from acclimate.models.undo import Backup, all_finite
 
 MAX_EVENTS = 256
-
-_CALIBRATION = "calibration."
 
 
 class Event(NamedTuple):
@@ -24,11 +25,6 @@ class Event(NamedTuple):
     image: int
     kind: str
     detail: str
-
-
-def prefixed(**parts: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Join the tensors of several parts under the parts' names."""
-    return {f"{part}.{name}": value for part, tensors in parts.items() for name, value in tensors.items()}
 
 
 class Adapter(Generic[S]):
@@ -99,6 +95,11 @@ class Adapter(Generic[S]):
         """The latest events, oldest first."""
         return list(self._events)
 
+    @property
+    def frozen(self) -> list[int] | None:
+        """The frozen model's labels for the last batch, where a method gets them without a second pass."""
+        return None
+
     def status(self) -> dict[str, Any]:
         """A few facts about the present state, fit for JSON."""
         return {}
@@ -114,11 +115,7 @@ class Adapter(Generic[S]):
     def step(self, batch: Tensor) -> Tensor:
         """As calling the adapter, but the logits are always (N, C), or a segmenter's (N, C, h, w)."""
         self._check(batch)
-        with (
-            torch.inference_mode(False),
-            torch.no_grad(),
-            torch.autocast(self.source.device.type, enabled=False),
-        ):
+        with self._own_modes():
             batch = batch.detach().to(self.source.device)
             sound = batch.reshape(len(batch), batch[:1].numel()).sum(1).isfinite()
             if len(batch) and sound.all():
@@ -134,11 +131,11 @@ class Adapter(Generic[S]):
     def infer(self, batch: Tensor) -> Tensor:
         """As `predict`, with logits as from `step`."""
         self._check(batch)
-        with torch.inference_mode(False), torch.no_grad():
+        with self._own_modes():
             if not len(batch):
                 return self.source(batch.new_zeros(1, *batch.shape[1:]))[:0]
             batch = batch.to(self.source.device)
-            return self.source(batch) if self._example is None else self._predict(batch)
+            return self.source.in_parts(self.source if self._example is None else self._predict, batch)
 
     def predictor(self) -> Callable[[Tensor], Tensor]:
         """`infer` as a function that `torch.export` can trace. It holds until the adapter next changes."""
@@ -146,27 +143,18 @@ class Adapter(Generic[S]):
 
     def state_dict(self) -> dict[str, Tensor]:
         """A copy of everything that learning has changed, on the CPU. It holds no images."""
-        example = self._example
-        header = self._identity() | {
-            "images": self.images,
-            "events": self.events,
-            "input": None if example is None else [example.shape, str(example.dtype).removeprefix("torch.")],
-        }
-        state = {"header": torch.tensor(list(json.dumps(header).encode()), dtype=torch.uint8)}
-        state |= {f"{_CALIBRATION}{name}": value.clone() for name, value in self.calibration.items()}
-        if example is not None:
-            state["generator"] = self.generator.get_state()
-            for name, value in self._tensors().items():
-                state[name] = value.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-        return state
+        facts = self._identity() | {"images": self.images, "events": self.events}
+        state = {"header": write_header(facts, self._example)} | prefixed(calibration=self.calibration)
+        if self._example is not None:
+            state |= {"generator": self.generator.get_state()} | self._tensors()
+        return stored(state)
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         """Go on from `state`. State of another model, method or settings is refused, and changes nothing."""
-        if "header" not in state:
-            raise AcclimateError("This state has no 'header'. Pass what an adapter's state_dict() returned.")
-        header = json.loads(bytes(state["header"].tolist()))
-        if header["input"] is not None and header["model"] == self.source.fingerprint:
-            self._trace(self._blank(header))
+        header, example = read_header(state, self.source.device)
+        if example is not None and header["model"] == self.source.fingerprint:
+            with self._own_modes():
+                self._trace(example)
         for name, ours in self._identity().items():
             if header[name] != ours:
                 raise AcclimateError(
@@ -176,18 +164,12 @@ class Adapter(Generic[S]):
         # Filled on the side, so that a refusal half way leaves this adapter whole.
         fresh = object.__new__(type(self))
         vars(fresh).update(vars(self))
-        fresh.reset()
-        fresh.images = header["images"]
+        fresh._reset_to(header)
         # The sums were made against this calibration, so it stays with them.
-        fresh.calibration = {
-            name.removeprefix(_CALIBRATION): value.cpu().clone()
-            for name, value in state.items()
-            if name.startswith(_CALIBRATION)
-        }
-        fresh._events.extend(Event(*event) for event in header["events"])
-        if header["input"] is not None:
-            with torch.inference_mode(False), torch.no_grad():
-                fresh._start(self._blank(header))
+        fresh.calibration = stored(part(state, "calibration"))
+        if example is not None:
+            with self._own_modes():
+                fresh._start(example)
                 fresh._restore(state)
         vars(self).update(vars(fresh))
 
@@ -196,35 +178,29 @@ class Adapter(Generic[S]):
 
         `columns` holds each class's position in that version, or −1. What the change outdates starts afresh.
         """
-        header = json.loads(bytes(state["header"].tolist()))
-        self.reset()
-        if header["input"] is not None:
-            with torch.inference_mode(False), torch.no_grad():
-                self._start(self._blank(header))
-                kept = {
-                    name: self._carried(name, each, state, columns) for name, each in self._tensors().items()
-                }
+        header, example = read_header(state, self.source.device)
+        self._reset_to(header)
+        if example is not None:
+            with self._own_modes():
+                self._start(example)
+                kept = carried(self._tensors(), state, columns, self.by_class, self.of_classes)
                 self._restore(kept | {"generator": state["generator"]})
-        self.images = header["images"]
-        self._events.extend(Event(*event) for event in header["events"])
         self._note("model", f"the model changed, and has {len(columns)} classes")
 
-    def _carried(self, name: str, new: Tensor, state: Mapping[str, Tensor], columns: Sequence[int]) -> Tensor:
-        old = state.get(name)
-        if old is None or name.startswith(self.of_classes):
-            return new
-        if name.startswith(self.by_class):
-            index = torch.tensor(columns)
-            return old[..., index].where(index >= 0, new.cpu())
-        return old if old.shape == new.shape else new
+    def _reset_to(self, header: Mapping[str, Any]) -> None:
+        self.reset()
+        self.images = header["images"]
+        self._events.extend(Event(*event) for event in header["events"])
+
+    @contextmanager
+    def _own_modes(self) -> Iterator[None]:
+        """Whatever modes the caller is in: tensors that can be trained, no gradients, and float32."""
+        with torch.inference_mode(False), torch.no_grad(), precision.full(self.source.device):
+            yield
 
     def _identity(self) -> dict[str, Any]:
         settings = self.settings.model_dump(mode="json")
         return {"model": self.source.fingerprint, "method": self.method, "settings": settings}
-
-    def _blank(self, header: Mapping[str, Any]) -> Tensor:
-        shape, dtype = header["input"]
-        return torch.zeros(shape, dtype=getattr(torch, dtype), device=self.source.device)
 
     def _trace(self, batch: Tensor) -> None:
         """Only a batch shows that a bare module is a segmenter, which has defaults of its own."""
@@ -251,28 +227,23 @@ class Adapter(Generic[S]):
         self._example = example
 
     def _restore(self, state: Mapping[str, Tensor]) -> None:
-        for name, value in (self._tensors() | {"generator": self.generator.get_state()}).items():
-            if name not in state or state[name].shape != value.shape or not state[name].isfinite().all():
-                raise AcclimateError(
-                    f"The tensor {name!r} of this state is missing or damaged. Use an older one."
-                )
-            value.copy_(state[name])
-        self.generator.set_state(state["generator"].cpu())
+        draws = self.generator.get_state()
+        fill(self._tensors() | {"generator": draws}, state)
+        self.generator.set_state(draws)
 
     def _guarded(self, batch: Tensor) -> Tensor:
         """Learn from `batch`, unless that fails or gives a non-finite value: then put the state back."""
         if self._example is None:
             self._start(batch)
-        before = {name: value.clone() if self.in_place else value for name, value in self._tensors().items()}
+        before = Backup(self._tensors(), in_place=self.in_place)
         events, draws = self._events.copy(), self.generator.get_state()
         kept = False
         try:
             logits = self._learn(batch).detach()
-            changed = [value for name, value in self._tensors().items() if value is not before[name]]
-            kept = bool(sum((value.sum(dtype=torch.float32) for value in changed), logits.sum()).isfinite())
+            kept = all_finite(before.changed(self._tensors()) | {"logits": logits})
         finally:
             if not kept:
-                self._restore(before | {"generator": draws})
+                self._restore(before.values() | {"generator": draws})
                 self._events = events
         if kept:
             return logits

@@ -1,6 +1,7 @@
 """CLIP's two towers, computing only the tokens that reach their outputs."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from acclimate.errors import AcclimateError
+from acclimate.models import precision
 
 # Tokens that share one attention call, whose cost grows with their square.
 _GROUP_TOKENS = 128
@@ -30,16 +32,22 @@ class ImageTower(nn.Module):
         )
 
     def forward(self, images: Tensor) -> Tensor:
-        visual = self.visual
-        if not self.by_token:
-            return F.normalize(visual(images), dim=-1)
-        *blocks, last = visual.transformer.resblocks
-        tokens = visual._embeds(images)
-        for block in blocks:
-            tokens = block(tokens)
-        keys = last.ln_1(tokens)
-        first = _after_attention(last, tokens[:, :1], last.attn(keys[:, :1], keys, keys))
-        return F.normalize(visual.ln_post(first[:, 0]) @ visual.proj, dim=-1)
+        with precision.full(images.device):
+            return F.normalize(self._first_token(images) if self.by_token else self._whole(images), dim=-1)
+
+    def _whole(self, images: Tensor) -> Tensor:
+        with precision.mixed(images.device):
+            return self.visual(images).float()
+
+    def _first_token(self, images: Tensor) -> Tensor:
+        *blocks, last = self.visual.transformer.resblocks
+        tokens = self.visual._embeds(images)
+        with precision.mixed(images.device):
+            for block in blocks:
+                tokens = block(tokens)
+            keys = last.ln_1(tokens)
+            first = _after_attention(last, tokens[:, :1], last.attn(keys[:, :1], keys, keys))
+        return self.visual.ln_post(first[:, 0]) @ self.visual.proj
 
     @torch.no_grad()
     def embed(self, images: Tensor) -> Tensor:
@@ -84,12 +92,14 @@ class TextTower:
 
     def __call__(self, prompt: Tensor) -> Tensor:
         prefix = torch.cat([self._start, prompt.to(self._start.device)])
-        parts = [
-            checkpoint(self._encode, prefix, span, use_reentrant=False)
-            if prefix.requires_grad and span is not self._spans[-1]
-            else self._encode(prefix, span)
-            for span in self._spans
-        ]
+        # Class features that are stored, and so shared between sites, are computed in float32.
+        with precision.mixed(prefix.device) if prompt.requires_grad else nullcontext():
+            parts = [
+                checkpoint(self._encode, prefix, span, use_reentrant=False)
+                if prefix.requires_grad and span is not self._spans[-1]
+                else self._encode(prefix, span)
+                for span in self._spans
+            ]
         features, projection = self.text.ln_final(torch.cat(parts)), self.text.text_projection
         if projection is not None:
             features = projection(features) if isinstance(projection, nn.Linear) else features @ projection

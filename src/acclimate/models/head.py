@@ -15,12 +15,12 @@ class Trace(NamedTuple):
     """What one forward pass showed."""
 
     head: str | None
-    shape: tuple[
-        int, ...
-    ]  # of one image's output: (C,), (1,), () or (C, 1, 1); if dense, (C, h, w) or (h, w)
+    # Of one image's output: (C,), (1,), () or (C, 1, 1); if dense, (C, h, w) or (h, w).
+    shape: tuple[int, ...]
     squashed: bool  # the network ends in a softmax or sigmoid of the head's output
     order: tuple[str, ...]  # the layers that ran, first to last
     repeated: frozenset[str]  # those that ran more than once, or on something other than the whole batch
+    swell: float  # the bytes of the largest output of any layer, for each number of the input
     dense: bool = False  # the output is a class map
     map_squash: maps.Squash = None
 
@@ -58,12 +58,14 @@ def trace(module: nn.Module, example: Tensor, head: str | None) -> Trace:
     order: dict[str, None] = {}
     repeated: set[str] = set()
     linear: dict[str, Tensor] = {}
+    sizes = [example.nbytes]
 
     def watch(name: str) -> Any:
         def record(layer: nn.Module, _: Any, output: Any) -> None:
             if name in order or (isinstance(output, Tensor) and output.shape[:1] != example.shape[:1]):
                 repeated.add(name)
             order[name] = None
+            sizes.append(output.nbytes if isinstance(output, Tensor) else 0)
             if is_linear(layer):
                 linear.pop(name, None)
                 linear[name] = output.clone()
@@ -76,7 +78,7 @@ def trace(module: nn.Module, example: Tensor, head: str | None) -> Trace:
                 hooks.enter_context(layer.register_forward_hook(watch(name)))
         output = unwrap(module(example))
 
-    shape = tuple(output.shape[1:])
+    shape, swell = tuple(output.shape[1:]), max(sizes) / max(example.numel(), 1)
     if maps.is_map(example, output):
         if not output.is_floating_point():
             raise AcclimateError(
@@ -86,7 +88,7 @@ def trace(module: nn.Module, example: Tensor, head: str | None) -> Trace:
         with torch.no_grad():
             scores = maps.as_logits(output, len(example), None)
             head, squash = maps.find_head(module, list(order), lambda: unwrap(module(example)), scores, head)
-        return Trace(head, shape, False, tuple(order), frozenset(repeated), True, squash)
+        return Trace(head, shape, False, tuple(order), frozenset(repeated), swell, True, squash)
     if output.shape[:1] != example.shape[:1] or any(side != 1 for side in shape[1:]):
         raise AcclimateError(
             f"The model turned {len(example)} images into an output of shape {tuple(output.shape)}. "
@@ -102,7 +104,7 @@ def trace(module: nn.Module, example: Tensor, head: str | None) -> Trace:
             f"that the model runs. Layers that are: {', '.join(fitting[-10:]) or 'none'}."
         )
     squashed = head is not None and _squashes(linear[head], scores)
-    return Trace(head, shape, squashed, tuple(order), frozenset(repeated))
+    return Trace(head, shape, squashed, tuple(order), frozenset(repeated), swell)
 
 
 def _squashes(raw: Tensor, scores: Tensor) -> bool:

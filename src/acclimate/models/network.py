@@ -1,7 +1,9 @@
 """Any classifier or segmenter seen as an encoder and a linear head."""
 
 import copy
+import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +11,9 @@ from torch import Tensor, nn
 
 from acclimate.errors import AcclimateError
 from acclimate.models import head as heads
-from acclimate.models import maps, weights
+from acclimate.models import maps, precision, weights
+
+_PART_BYTES = 26 * 2**20  # glibc maps, faults in and unmaps every tensor above 32 MB, which doubles a pass.
 
 
 class Output(NamedTuple):
@@ -52,6 +56,8 @@ class Network:
         self.fingerprint = weights.fingerprint(module)
         self._named_head = head
         self._trace: heads.Trace | None = None
+        self._layers: dict[str, nn.Module] | None = None
+        self._mixed = False
         self._arrange(module, channels_last=True)
 
     def _arrange(self, module: nn.Module, *, channels_last: bool) -> None:
@@ -63,7 +69,7 @@ class Network:
         """A copy whose layers can be changed freely. It shares the weights until `own` is called."""
         twin = copy.copy(self)
         with torch.inference_mode(False):
-            twin.module = weights.share(self.module)
+            twin.module, twin._layers = weights.share(self.module), None
         return twin
 
     def own(self, wanted: Callable[[nn.Module], bool]) -> dict[str, nn.Parameter]:
@@ -86,19 +92,45 @@ class Network:
         # Two images, since networks that squeeze their output lose the batch axis of one.
         pair = example[:1].expand(2, *example.shape[1:])
         try:
-            self._trace = heads.trace(self.module, self.place(pair), self._named_head)
+            with precision.suspended(), precision.full(self.device):
+                self._trace = heads.trace(self.module, self.place(pair), self._named_head)
         except RuntimeError:
             if not self._channels_last:
                 raise
             # Code that calls `view` on a feature map only runs in the default memory format.
             self._arrange(self.module, channels_last=False)
             self.trace(example)
+        else:
+            if self.dtype == torch.float32 and precision.is_mixed(self.device):
+                self._mix(pair)
+
+    @torch.no_grad()
+    def _mix(self, pair: Tensor) -> None:
+        """Turn mixed precision on, unless the network uses an operator that has no bfloat16."""
+        if self.traced.head is not None:
+            precision.keep_full(self.head)
+        self._mixed = True
+        try:
+            self._run(pair)
+        except (RuntimeError, TypeError):
+            self._mixed = False
+
+    def _run(self, batch: Tensor) -> Tensor:
+        with precision.mixed(self.device) if self._mixed else nullcontext():
+            return heads.unwrap(self.module(self.place(batch)))
 
     @property
     def traced(self) -> heads.Trace:
         """What `trace` found."""
         assert self._trace is not None, "trace() comes first"
         return self._trace
+
+    @property
+    def layers(self) -> dict[str, nn.Module]:
+        """The layers by name, in the order in which they run."""
+        if self._layers is None:
+            self._layers = {name: self.module.get_submodule(name) for name in self.traced.order}
+        return self._layers
 
     @property
     def dense(self) -> bool:
@@ -143,7 +175,7 @@ class Network:
         if self.traced.squashed:
             return self.split(batch).logits
         # Not `len`, which would fix the batch size of an export.
-        return self._logits(heads.unwrap(self.module(self.place(batch))), batch.shape[0])
+        return self._logits(self._run(batch), batch.shape[0])
 
     def _logits(self, output: Tensor, count: int) -> Tensor:
         if self.dense:
@@ -152,8 +184,21 @@ class Network:
 
     @torch.no_grad()
     def logits(self, batch: Tensor) -> Tensor:
-        """The logits of `batch`, without gradients."""
-        return self(batch)
+        """The logits of `batch` by the stored statistics, without gradients."""
+        return self.in_parts(self, batch)
+
+    def in_parts(self, call: Callable[..., Tensor], batch: Tensor, *beside: Tensor) -> Tensor:
+        """`call(batch, *beside)`, on a CPU a few rows at a time. No row's result may depend on another's."""
+        self.trace(batch)
+        if self.device.type != "cpu" or torch.compiler.is_exporting():
+            return call(batch, *beside)
+        count = min(
+            math.ceil(batch.numel() * self.traced.swell / _PART_BYTES), len(batch) // torch.get_num_threads()
+        )
+        if count < 2:
+            return call(batch, *beside)
+        parts = zip(*(each.tensor_split(count) for each in (batch, *beside)), strict=True)
+        return torch.cat([call(*part) for part in parts])
 
     def split(self, batch: Tensor, edit: Callable[[Tensor], Tensor] | None = None) -> Output:
         """Features and logits. `edit` maps (..., L) features to new ones before the head sees them."""
@@ -164,14 +209,15 @@ class Network:
 
         def before(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
             seen["features"] = features = inputs[0].movedim(axis, -1)
-            seen["edited"] = edit(features.float()).to(features.dtype) if edit else features
+            with precision.full(self.device):
+                seen["edited"] = edit(features.float()).to(self.dtype) if edit else features
             return seen["edited"].movedim(-1, axis)
 
         def after(_: nn.Module, __: Any, output: Tensor) -> None:
             seen["raw"] = output
 
         with head.register_forward_pre_hook(before), head.register_forward_hook(after):
-            output = heads.unwrap(self.module(self.place(batch)))
+            output = self._run(batch)
         logits = self._logits(seen["raw"] if self.traced.squashed else output, batch.shape[0])
         if self.dense:
             return Output(

@@ -23,8 +23,9 @@ from acclimate.drift.auto.mirror import Mirror
 from acclimate.drift.auto.monitor import Monitor, Note
 from acclimate.drift.auto.signature import signature
 from acclimate.drift.auto.watch import Watch
-from acclimate.models.adapter import Adapter, prefixed
+from acclimate.models.adapter import Adapter
 from acclimate.models.settings import Settings
+from acclimate.models.state import prefixed
 
 _CHUNK = 128  # A larger batch would replace the whole memory at once.
 _THRIFT = 0.7  # of the effort, for small batches, whose second run costs more an image
@@ -68,14 +69,13 @@ class Auto(Adapter[AutoSettings]):
             Frames(self.network, self.calibration, self.normalization) if self.network.dense else None
         )
         if self._frames is None:
-            self._mirror = Mirror(self.network.num_classes, example.device)
+            self._mirror = Mirror(self.network.num_classes)
             self._forget()
 
     def _forget(self) -> None:
         """Start afresh on everything that the stream's conditions have shaped."""
-        device = self.network.device
-        self._memory, self._corrector = Memory(device), Corrector(self.network, self.calibration)
-        self._watch = Watch(self.network.num_classes, device)
+        self._memory, self._corrector = Memory(self.network.device), Corrector(self.network, self.calibration)
+        self._watch = Watch(self.network.num_classes)
         blind = self._corrector.blind and self._is_image
         self._filters = Filters(self.network, self.normalization) if blind else None
 
@@ -132,32 +132,31 @@ class Auto(Adapter[AutoSettings]):
         state, corrector = self._monitor.state, self._corrector
         if state.rest:
             self._record(self._monitor.rest(len(batch)))
-            return self.network(batch)
+            return self.network.logits(batch)
 
         redundancy = corrector.concentration.redundancy(self._memory.counts)
         view = self._memory.meet(signature(batch, self.normalization), redundancy)
         expected, evidence, shown = self._prepare(batch, view)
-        run, mix, checked = corrector.learn(shown, view, expected, self.generator)
+        (run, size, _, mix, recent), checked = corrector.learn(shown, view, expected, self.generator)
         effort = self.settings.effort * (1 if len(batch) >= FEW else _THRIFT) - checked / len(batch)
-        size = run.size
         self._memory.accept(view)
 
         def again(images: Tensor, rows: Tensor) -> Tensor:
             return corrector.realigner.again(images, run, rows)
 
         if (filters := self._filters) and evidence is not None:
-            size += _FILTERED * float((evidence > 1).any(1).float().mean())
-            effort -= filters.learn(
+            spent, filtered = filters.learn(
                 view, evidence, run.logits, lambda rows, on: again(filters.apply(batch[rows], on), rows)
             )
-        self._record(self._monitor.observe(len(batch), size, mix if view.counts[-1] >= _SETTLED else None))
+            size, effort = size + _FILTERED * filtered, effort - spent
+        self._record(self._monitor.observe(len(batch), size, mix if recent >= _SETTLED else None))
 
         drifting = self._monitor.state.drifting
-        if drifting and self._watch.compare(run.logits, lambda rows: self.network(batch[rows])):
+        if drifting and self._watch.compare(run.logits, lambda rows: self.network.logits(batch[rows])):
             self._record(self._monitor.judge(self._watch.verdict(mix)))
             if self._monitor.state.rest:
                 self._forget()
-                return self.network(batch)
+                return self.network.logits(batch)
         # Without moments nothing tells whether the images have drifted, so the second look is always on.
         if self.settings.mirror and self._is_image and (drifting or corrector.blind):
             return self._mirror.refine(run.logits, lambda rows: again(shown[rows].flip(-1), rows), effort)

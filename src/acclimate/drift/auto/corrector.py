@@ -8,6 +8,7 @@ again.
 """
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -19,9 +20,10 @@ from acclimate.drift.auto.memory import View
 from acclimate.drift.auto.realign import Pass, Realigner
 from acclimate.drift.auto.scout import Report, Scout
 from acclimate.drift.auto.shrinkage import change, risk
-from acclimate.drift.losses import energy
-from acclimate.models.adapter import prefixed
+from acclimate.images.on_device import upload
+from acclimate.models.losses import energy
 from acclimate.models.network import Network
+from acclimate.models.state import prefixed
 
 _ENOUGH_CALIBRATION = 200  # images, to replace the statistics that BatchNorm layers store
 _SHALLOW = 0.83  # of the sites. The rest hide a class so well that they wait for the scout's word.
@@ -33,12 +35,26 @@ _NARROW, _WITHHELD = 0.06, 0.01  # a κ, and a correction that it holds back, wh
 _SAMPLE = 16  # images from one batch
 
 
-class Outcome(NamedTuple):
-    """A settled batch."""
+class Reading(NamedTuple):
+    """One run of a batch, and the numbers that decide what comes next. They are read in one go."""
 
     run: Pass
+    size: float  # of the correction
+    traces: float | None  # the κ within the batch, unless it is too small to tell
     concentration: float  # the whole stream's
-    checked: int  # the extra images that the checks ran
+    recent: float  # the images in the stream's sums
+
+
+@dataclass
+class _Case:
+    """A batch that is being settled, and what the checks have found so far."""
+
+    batch: Tensor
+    view: View
+    order: Tensor  # its rows, shuffled
+    report: Report
+    floor: Tensor | None = None
+    checked: int = 0  # the extra images that the checks ran
 
 
 class Corrector:
@@ -55,7 +71,7 @@ class Corrector:
         self._deep = torch.arange(len(source), device=network.device) >= max(1, _SHALLOW * len(source))
         self.concentration = Concentration(network, usual)
         self._network, self._scout = network, Scout(network, source, usual)
-        self._largest = torch.zeros((), device=network.device)  # of the last batch's corrections
+        self._largest = torch.zeros(())  # of the last batch's corrections
 
     def reader(self) -> Callable[[Tensor, View, Tensor], Tensor]:
         """From a batch, its view and the expected κ to its logits by the sums, changing nothing."""
@@ -64,43 +80,59 @@ class Corrector:
             batch, view, self._risks(expected, report, None)
         )
 
-    def learn(self, batch: Tensor, view: View, expected: Tensor, generator: torch.Generator) -> Outcome:
-        """Run `batch` and add it to the sums."""
-        order = torch.randperm(len(batch), generator=generator).to(batch.device)
+    def learn(
+        self, batch: Tensor, view: View, expected: Tensor, generator: torch.Generator
+    ) -> tuple[Reading, int]:
+        """Run `batch` and add it to the sums. Returns its last run, and the extra images that checks ran."""
+        order = upload(torch.randperm(len(batch), generator=generator), batch.device)
         self._scout.fade(view)
-        report, floor, checked, lowered = self._scout.report(), None, 0, False
-        risks, lately, largest = self._risks(expected, report, None), float(self._largest), 0.0
+        case = _Case(batch, view, order, self._scout.report())
+        risks, largest, lowered = self._risks(expected, case.report, None), 0.0, False
         for _ in range(1 + _RETRIES):
-            run = self.realigner.run(batch, view, risks, together=len(batch) >= FEW)
-            found, sums = self.concentration.measured(view, run.logits)
-            largest = max(largest, run.size)
-            traces = float(self.concentration.within(run.logits)) if len(batch) >= FEW else None
-
-            # A correction that hides a sudden run of one class has leapt, or left traces of the run.
-            if floor is None and traces is not None:
-                traced = traces > _TRACE and run.size > _SLIGHT and report.ceiling > _NARROW
-                if traced or run.size > 1.25 * lately + _SURPRISE:
-                    floor = self._floor(batch, view, run, order[:_SAMPLE])
-                    checked += len(order[:_SAMPLE])
-
-            used = risks
-            if traces is not None:
-                risks = self._risks(found, report, floor)
-            # The scout is dear, so it waits until the correction has stopped growing by itself.
-            if _pull(run, used, risks, traces) > 0 and not lowered:
-                continue
-            rows = self._for_scout(run, found, report, order) if view.counts[-1] >= _SAMPLE else order[:0]
-            if len(rows):
-                checked += self._scout.visit(batch, view, rows)
-                report = self._hear_scout(view, report)
-                risks = self._risks(found, report, floor)
-            pull = _pull(run, used, risks, traces)
-            if not pull or (lowered and pull > 0 and not len(rows)):
+            reading, found, sums = self._run(case, risks)
+            largest = max(largest, reading.size)
+            risks, pull = self._review(case, reading, found, risks, lowered=lowered)
+            if not pull:
                 break
             lowered |= pull < 0
-        self.realigner.sums, self.concentration.sums = view.join(self.realigner.sums, run.rows), sums
-        self._largest = self._largest.new_tensor(largest)
-        return Outcome(run, float(found[-1]), checked)
+        self.realigner.sums, self.concentration.sums = view.join(self.realigner.sums, reading.run.rows), sums
+        self._largest = torch.tensor(largest)
+        return reading, case.checked
+
+    def _run(self, case: _Case, risks: Tensor) -> tuple[Reading, Tensor, Tensor]:
+        """Also returns each image's κ, and the sums that go with it."""
+        many = len(case.batch) >= FEW
+        run = self.realigner.run(case.batch, case.view, risks, together=many)
+        found, sums = self.concentration.measured(case.view, run.logits)
+        within = [self.concentration.within(run.logits)] if many else []
+        size, stream, recent, *traces = torch.stack(
+            [run.size, found[-1], case.view.counts[-1], *within]
+        ).tolist()
+        return Reading(run, size, traces[0] if many else None, stream, recent), found, sums
+
+    def _review(
+        self, case: _Case, reading: Reading, found: Tensor, used: Tensor, *, lowered: bool
+    ) -> tuple[Tensor, int]:
+        """The risks for another run, and as from `_pull`. Once `lowered`, only the scout can raise it."""
+        risks, pull = used, 0
+        if reading.traces is not None:
+            if case.floor is None and self._may_hide_a_run(reading, case.report):
+                self._find_floor(case, reading.run)
+            risks = self._risks(found, case.report, case.floor)
+            pull = _pull(reading, used, risks)
+        # The scout is dear, so it waits until the correction has stopped growing by itself.
+        if pull > 0 and not lowered:
+            return risks, pull
+        if not len(rows := self._for_scout(case, reading, found)):
+            return risks, min(pull, 0)
+        self._send_scout(case, rows)
+        risks = self._risks(found, case.report, case.floor)
+        return risks, _pull(reading, used, risks)
+
+    def _may_hide_a_run(self, reading: Reading, report: Report) -> bool:
+        """A correction that hides a sudden run of one class has leapt, or left traces of the run."""
+        traced = (reading.traces or 0) > _TRACE and reading.size > _SLIGHT and report.ceiling > _NARROW
+        return traced or reading.size > 1.25 * float(self._largest) + _SURPRISE
 
     def _risks(self, concentration: Tensor, report: Report, floor: Tensor | None) -> Tensor:
         """What `risk` gives for the κ that each site may assume."""
@@ -111,35 +143,38 @@ class Corrector:
             assumed = assumed.maximum(floor[:, None].clamp_max(report.by_variety))
         return risk(assumed + self._doubt, self._network.num_classes)
 
-    def _for_scout(self, run: Pass, concentration: Tensor, report: Report, order: Tensor) -> Tensor:
+    def _for_scout(self, case: _Case, reading: Reading, concentration: Tensor) -> Tensor:
         """The rows whose correction is held back by κ, or goes by the scout's word."""
-        if not report.wanted:
+        order, run = case.order, reading.run
+        if reading.recent < _SAMPLE or not case.report.wanted:
             return order[:0]
-        if report.ceiling > _NARROW:
+        if case.report.ceiling > _NARROW:
+            if reading.concentration < _NARROW:
+                return order[:0]
             risks = risk(concentration[:, None], self._network.num_classes)
-            if (
-                concentration[-1] < _NARROW
-                or change(run.shift, run.spread, risks, torch.zeros_like(risks)) < _WITHHELD
-            ):
+            if change(run.shift, run.spread, risks, torch.zeros_like(risks)) < _WITHHELD:
                 return order[:0]
             order = order[concentration[order] > _NARROW]
-        elif run.size < _SURPRISE:
+        elif reading.size < _SURPRISE:
             return order[:0]
         return order[: _SAMPLE + _SAMPLE // 2]
 
-    def _hear_scout(self, view: View, before: Report) -> Report:
-        """The scout's new report. If it lets the correction start, the sums take over the scout's moments."""
-        report = self._scout.report()._replace(wanted=False)
-        if report.ceiling < before.ceiling / 2 and before.ceiling > _NARROW:
+    def _send_scout(self, case: _Case, rows: Tensor) -> None:
+        """Get a new report. If it lets the correction start, the sums take over the scout's moments."""
+        view, before = case.view, case.report
+        case.checked += self._scout.visit(case.batch, view, rows)
+        case.report = self._scout.report()._replace(wanted=False)
+        if case.report.ceiling < before.ceiling / 2 and before.ceiling > _NARROW:
             counts = (view.counts - view.members.sum(1)) / view.keep.clamp_min(1e-9)
             self.realigner.sums = self._scout.hand_over(self.realigner.sums, counts)
-        return report
 
-    def _floor(self, batch: Tensor, view: View, run: Pass, rows: Tensor) -> Tensor:
+    def _find_floor(self, case: _Case, run: Pass) -> None:
         """The κ that the batch alone causes in the frozen model, if correcting it weakened the response."""
-        frozen = self._network(batch[rows])
+        rows = case.order[:_SAMPLE]
+        frozen = self._network.logits(case.batch[rows])
         weakened = energy(run.logits[rows]).mean() < energy(frozen).mean()
-        return weakened * self.concentration.within(frozen) * view.reader()[1].sum(1).square()
+        case.floor = weakened * self.concentration.within(frozen) * case.view.reader()[1].sum(1).square()
+        case.checked += len(rows)
 
     def tensors(self) -> dict[str, Tensor]:
         """The state."""
@@ -151,11 +186,12 @@ class Corrector:
         return sums | prefixed(scout=self._scout.tensors())
 
 
-def _pull(run: Pass, used: Tensor, risks: Tensor, traces: float | None) -> int:
+def _pull(reading: Reading, used: Tensor, risks: Tensor) -> int:
     """Whether to run again with `risks`: 1 to correct more, −1 to correct less, and 0 not to."""
+    run, size, traces = reading[:3]
     if traces is None:
         return 0
-    added, more = change(run.shift, run.spread, used, risks), max(_SURPRISE, run.size / 4)
+    added, more = change(run.shift, run.spread, used, risks), max(_SURPRISE, size / 4)
     # Even a slight correction harms the one class that it was measured on.
-    less = _SLIGHT if traces > _RUN and run.size < _WITHHELD else more
+    less = _SLIGHT if traces > _RUN and size < _WITHHELD else more
     return (added > more) - (added < -less)

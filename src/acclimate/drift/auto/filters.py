@@ -13,10 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from acclimate.drift.auto.concentration import class_directions, directions
+from acclimate.drift.auto.credit import Credit
 from acclimate.drift.auto.memory import SLOTS, View
 from acclimate.drift.auto.rows import needed, on_rows
-from acclimate.drift.losses import energy
 from acclimate.images.views import Normalization
+from acclimate.models.losses import energy
 from acclimate.models.network import Network
 
 NAMES = ("denoise", "sharpen", "stretch")
@@ -67,7 +68,7 @@ class Filters:
         self._range = None if normalization is None else torch.tensor(normalization, device=device)
         self._classes = class_directions(network)
         self._sums = torch.zeros(SLOTS + 1, len(NAMES) * (3 + self._classes.shape[1]), device=device)
-        self._credit = torch.zeros(())
+        self._credit = Credit()
         self._turn = torch.zeros((), device=device)
 
     def evidence(self, view: View) -> Tensor:
@@ -96,18 +97,17 @@ class Filters:
 
     def learn(
         self, view: View, evidence: Tensor, logits: Tensor, run: Callable[[Tensor, Tensor], Tensor]
-    ) -> float:
-        """Try the filters in most doubt, by `run(rows, on)`. Returns the share of the stream so spent."""
+    ) -> tuple[float, float]:
+        """Try the filters in most doubt, by `run(rows, on)`.
+
+        Returns the share of the stream so spent, and the share of these images that had a filter on.
+        """
         doubt = (evidence - 0.5).abs()
-        rate = _SETTLED_TRIAL_RATE + (_TRIAL_RATE - _SETTLED_TRIAL_RATE) * float(
-            (doubt < 2).any(1).float().mean()
-        )
-        self._credit = self._credit + rate * len(logits)
-        count = min(int(self._credit), len(logits))
-        self._credit = self._credit - count
+        in_doubt, filtered_share = torch.stack([doubt < 2, evidence > 1]).any(2).float().mean(1).tolist()
+        rate = _SETTLED_TRIAL_RATE + (_TRIAL_RATE - _SETTLED_TRIAL_RATE) * in_doubt
+        rows = self._credit.take(rate, logits)
         values = logits.new_zeros(len(logits), len(NAMES), 3 + self._classes.shape[1])
-        if count:
-            rows = torch.arange(count, device=logits.device) * len(logits) // count
+        if count := len(rows):
             # Each filter gets trials in proportion to the doubt about it.
             edges = (1 / (1 + doubt[rows] ** 2)).cumsum(1)
             turn = (self._turn + _GOLDEN * torch.arange(1, count + 1, device=logits.device)) % 1
@@ -116,13 +116,13 @@ class Filters:
             on = evidence[rows] > 1
             switched = F.one_hot(which, len(NAMES)).bool()
             pair = torch.stack([logits[rows], run(rows, on ^ switched)])
-            filtered, plain = pair.where(on[switched][:, None], pair.flip(0))
+            filtered, plain = pair.where(on.gather(1, which[:, None]), pair.flip(0))
             change = energy(filtered) - energy(plain)
             powers = torch.stack([torch.ones_like(change), change, change**2], 1)
             values[rows, which] = torch.cat([powers, directions(filtered, self._classes)], 1)
         self._sums = view._replace(keep=view.keep**_SLOWER).join(self._sums, values.flatten(1))
-        return rate
+        return rate, filtered_share
 
     def tensors(self) -> dict[str, Tensor]:
         """The state."""
-        return {"sums": self._sums, "credit": self._credit, "turn": self._turn}
+        return {"sums": self._sums, "credit": self._credit.value, "turn": self._turn}

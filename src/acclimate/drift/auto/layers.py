@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from acclimate.models import precision
 from acclimate.models.network import Network
 
 Edit = Callable[["Site", Tensor], Tensor]
@@ -32,8 +33,7 @@ class Site:
 def find_sites(network: Network) -> list[Site]:
     """The normalisation layers in the order in which they run, without a classifier's deepest."""
     sites = []
-    for name in network.traced.order:
-        layer = network.module.get_submodule(name)
+    for name, layer in network.layers.items():
         # By its buffers, since the frozen BatchNorms of torchvision and timm are no subclasses.
         stored = isinstance(getattr(layer, "running_var", None), Tensor)
         if isinstance(layer, nn.modules.instancenorm._InstanceNorm) or name in network.traced.repeated:
@@ -78,7 +78,7 @@ def moments(values: Tensor) -> tuple[Tensor, Tensor]:
 
 @contextmanager
 def editing(sites: Iterable[Site], edit: Edit) -> Iterator[None]:
-    """Inside, the activations at each site pass through `edit`."""
+    """Inside, the activations at each site pass through `edit`, outside mixed precision."""
     hooks = [_attach(site, edit) for site in sites]
     try:
         yield
@@ -88,14 +88,18 @@ def editing(sites: Iterable[Site], edit: Edit) -> Iterator[None]:
 
 
 def _attach(site: Site, edit: Edit) -> Any:
+    def edited(values: Tensor) -> Tensor:
+        with precision.full(values.device):
+            return edit(site, values)
+
     if site.stored:
-        return site.layer.register_forward_pre_hook(lambda _, inputs: edit(site, inputs[0]))
+        return site.layer.register_forward_pre_hook(lambda _, inputs: edited(inputs[0]))
 
     def after(layer: nn.Module, _: Any, output: Tensor) -> Tensor:
         # timm and transformers have LayerNorms that take and give channels first.
         last = isinstance(layer, nn.LayerNorm) and output.shape[-1] == layer.normalized_shape[-1]
         axis = -1 if last else 1
-        return edit(site, output.movedim(axis, 1)).movedim(1, axis)
+        return edited(output.movedim(axis, 1)).movedim(1, axis)
 
     return site.layer.register_forward_hook(after)
 

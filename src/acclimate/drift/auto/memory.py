@@ -13,6 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from acclimate.drift.auto import signature
+from acclimate.drift.auto.rows import needed
+from acclimate.images.on_device import constant, upload
 
 SLOTS = 24
 _BANDWIDTH = 12.0  # the Gaussian's variance
@@ -34,6 +36,10 @@ class View(NamedTuple):
     counts: Tensor  # (slots,): the images in each slot, once these have joined
     centres: Tensor
     trend: Tensor  # (2, SIZE): the mean signature of the last few images, and of the last many
+
+    def to(self, device: torch.device) -> "View":
+        """The same, of a memory on the CPU, for sums on `device`."""
+        return View(*(upload(each, device) for each in self))
 
     def reader(self) -> tuple[Tensor, Tensor]:
         """`old` and `new`, such that each image's mean of a quantity is old @ its sums + new @ its values."""
@@ -74,21 +80,11 @@ class Memory:
 
         Where it takes `redundancy` images to say as much as one, the slots fade that much more slowly.
         """
-        centres, counts = self.centres.clone(), self.counts.clone()
-        distances = _distances(looks, centres).masked_fill(counts[:-1] == 0, torch.inf)
-        spare = counts[:-1].clone()
-        for _ in range(SLOTS // 4):
-            gap, stranger = distances.amin(1).max(0)
-            if gap <= _REACH:
-                break
-            slot = spare.argmin()
-            centres[slot], counts[slot], spare[slot] = looks[stranger], 0, torch.inf
-            distances[:, slot] = _distances(looks, centres[slot][None])[:, 0]
-
+        centres, counts, distances = self._opened(looks)
         members = F.pad(F.one_hot(distances.argmin(1), SLOTS).T.float(), (0, 0, 0, 1), value=1)
         near = (-distances / (2 * _BANDWIDTH)).exp().sum(0)
         # When the whole stream's look changes, what came before fades sooner.
-        rates = 1 - (-len(looks) / looks.new_tensor(_TREND_LIVES)[:, None]).exp()
+        rates = 1 - (-len(looks) / constant(_TREND_LIVES, looks)[:, None]).exp()
         trend = self.trend.lerp(looks.mean(0), rates.where(self.counts[-1] > 0, 1))
         haste = 1 + ((trend[0] - self.trend[1]).square().sum() - _UNREST * redundancy).clamp(0, _MOST_HASTE)
         age = F.pad(near / (_LIFE * redundancy), (0, 1), value=len(looks) / _STREAM_LIFE)
@@ -96,6 +92,19 @@ class Memory:
         counts, kept = counts * keep + members.sum(1), (counts * keep)[:-1, None]
         centres = (centres * kept + members[:-1] @ looks) / counts[:-1, None].clamp_min(1e-20)
         return View(_weights(_distances(looks, centres)), members, keep, counts, centres, trend)
+
+    def _opened(self, looks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The centres, counts and (N, SLOTS) distances, once new looks have taken the emptiest slots."""
+        centres, spare = self.centres, self.counts[:-1]
+        distances = _distances(looks, centres).masked_fill(spare == 0, torch.inf)
+        for _ in range(SLOTS // 4):
+            gap, stranger = distances.amin(1).max(0, keepdim=True)
+            if not needed(far := gap > _REACH):
+                break
+            taken, centre = F.one_hot(spare.argmin(), SLOTS).bool() & far, looks[stranger]
+            centres, spare = centre.where(taken[:, None], centres), spare.masked_fill(taken, torch.inf)
+            distances = _distances(looks, centre).where(taken, distances)
+        return centres, self.counts.masked_fill(F.pad(spare.isinf(), (0, 1)), 0), distances
 
     def accept(self, view: View) -> None:
         """Let the images of `view` join."""
@@ -112,5 +121,5 @@ def _distances(looks: Tensor, centres: Tensor) -> Tensor:
 
 def _weights(distances: Tensor) -> Tensor:
     weights = F.pad((-distances.clamp_max(400) / (2 * _BANDWIDTH)).exp(), (0, 1, 0, 1))
-    weights[-1, -1] = 1
+    weights[-1, -1].fill_(1)
     return weights

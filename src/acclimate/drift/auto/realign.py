@@ -29,7 +29,7 @@ class Pass(NamedTuple):
     rows: Tensor  # (N, D): what the images add to the sums
     shift: Tensor  # as in `Belief`
     spread: Tensor
-    size: float  # the mean shift that was corrected
+    size: Tensor  # (): the mean shift that was corrected
     corrections: Corrections
 
 
@@ -74,7 +74,8 @@ class Realigner:
         Counting the batch in takes a decision at each site, on the way. Without, one serves them all.
         """
         if self._all is None:
-            return Pass(self._network(batch), risks[:-2, :0], risks[:-1, :0], risks[:-1, :0], 0.0, {})
+            none = risks[:-1, :0]
+            return Pass(self._network.logits(batch), none[:-1], none, none, none.sum(), {})
         return (
             self._together(batch, view, risks) if together else self._by_sums(self._all, batch, view, risks)
         )
@@ -88,14 +89,21 @@ class Realigner:
     def again(self, batch: Tensor, first: Pass, chosen: Tensor, depth: int | None = None) -> Tensor:
         """The logits of views of `first`'s `chosen` images, under the first `depth` of their corrections."""
 
-        def edit(site: Site, values: Tensor) -> Tensor:
-            gain, offset = first.corrections[site]
-            if len(gain) > 1:
-                gain, offset = gain[chosen], offset[chosen]
-            return correct(values, gain, offset)
+        sites = [site for site in self._sites[:depth] if site in first.corrections]
 
-        with editing([site for site in self._sites[:depth] if site in first.corrections], edit):
-            return self._network(batch)
+        def run(images: Tensor, rows: Tensor) -> Tensor:
+            def edit(site: Site, values: Tensor) -> Tensor:
+                gain, offset = first.corrections[site]
+                return (
+                    correct(values, gain[rows], offset[rows])
+                    if len(gain) > 1
+                    else correct(values, gain, offset)
+                )
+
+            with editing(sites, edit):
+                return self._network(images)
+
+        return self._network.in_parts(run, batch, chosen)
 
     def _plan(self, span: _Span, view: View, risks: Tensor) -> tuple[Belief, Corrections]:
         pooled = (view.earlier() @ self.sums).split_with_sizes(self._columns, 1)
@@ -107,7 +115,7 @@ class Realigner:
 
     def _by_sums(self, span: _Span, batch: Tensor, view: View, risks: Tensor) -> Pass:
         belief, corrections = self._plan(span, view, risks)
-        size, measured = float(belief.size.mean()), []
+        measured = []
 
         def edit(site: Site, values: Tensor) -> Tensor:
             measured.append(moments(values))
@@ -117,7 +125,7 @@ class Realigner:
             logits = self._network(batch)
         mean, variance = (torch.cat(each, 1) for each in zip(*measured, strict=True))
         rows = torch.cat(span.standardize(mean, variance), 1)
-        return Pass(logits, rows, belief.shift, belief.spread, size, corrections)
+        return Pass(logits, rows, belief.shift, belief.spread, belief.size.mean(), corrections)
 
     def _together(self, batch: Tensor, view: View, risks: Tensor) -> Pass:
         old, new = view.reader()
@@ -128,13 +136,14 @@ class Realigner:
 
         def edit(site: Site, values: Tensor) -> Tensor:
             index = len(rows)
-            span, channels, column = self._each[index], slice(*self._starts[index : index + 2]), [index]
+            span, column = self._each[index], slice(index, index + 1)
+            channels = slice(*self._starts[index : index + 2])
             rows.append(span.standardize(*moments(values)))
             known = means[:, channels], squares[:, channels], betweens[:, column]
             mean, square, between = (torch.addmm(a, new, b) for a, b in zip(known, rows[-1], strict=True))
             opened = beliefs[-1].opened if beliefs else 0.0
             beliefs.append(believe(span.layout, mean, square, between, risks[:, column], opened))
-            if not beliefs[-1].opened:
+            if not needed(beliefs[-1].opened):
                 return values
             corrections[site] = span.correction(beliefs[-1])
             return correct(values, *corrections[site])
@@ -143,12 +152,15 @@ class Realigner:
             logits = self._network(batch)
         size, shift, spread = (torch.cat(each, 1) for each in zip(*(b[2:5] for b in beliefs), strict=True))
         joined = torch.cat([part for kind in zip(*rows, strict=True) for part in kind], 1)
-        return Pass(logits, joined, shift, spread, float(size.mean()), corrections)
+        return Pass(logits, joined, shift, spread, size.mean(), corrections)
 
 
 def correct(values: Tensor, gain: Tensor, offset: Tensor) -> Tensor:
     """`values`·`gain` + `offset`, the last two being (N, C, 1, 1)."""
-    if values.ndim != 4 or values.dtype != gain.dtype:
+    if values.ndim != 4:
         shape = *gain.shape[:2], *[1] * (values.ndim - 2)
-        gain, offset = gain.to(values.dtype).reshape(shape), offset.to(values.dtype).reshape(shape)
-    return torch.addcmul(offset, values, gain)
+        gain, offset = gain.reshape(shape), offset.reshape(shape)
+    if values.dtype == gain.dtype:
+        return torch.addcmul(offset, values, gain)
+    # Only the result is rounded. A rounded gain would shift a whole channel, and so the later moments.
+    return torch.addcmul(offset, values, gain, out=torch.empty_like(values))

@@ -19,8 +19,9 @@ from acclimate.drift.auto.concentration import Concentration
 from acclimate.drift.auto.layers import Site
 from acclimate.drift.auto.memory import SLOTS, View
 from acclimate.drift.auto.realign import Realigner
+from acclimate.drift.auto.rows import needed
 from acclimate.drift.auto.shrinkage import risk
-from acclimate.drift.losses import energy
+from acclimate.models.losses import energy
 from acclimate.models.network import Network
 
 _FEWEST, _MOST = 16, 48  # images in the sums: when their verdict is clear, and when it is not
@@ -59,8 +60,8 @@ class Scout:
 
     def fade(self, view: View) -> None:
         """Let time pass."""
-        if self._sums[-1, 0] > _FADED:
-            keep = view.keep[:, None] ** _SLOWER
+        if needed(held := self._sums[-1, 0] > _FADED):
+            keep = (view.keep[:, None] ** _SLOWER).where(held, 1)
             self._sums, self._realigner.sums = self._sums * keep, self._realigner.sums * keep
             self._concentration.sums = self._concentration.sums * keep
 
@@ -74,7 +75,7 @@ class Scout:
         run = self._realigner.run(images, own, risks.expand(-1, self._sites), together=True)
         self._realigner.sums = own.join(self._realigner.sums, run.rows)
 
-        gain, large = energy(run.logits) - energy(self._network(images)), run.size > _LARGE
+        gain, large = energy(run.logits) - energy(self._network.logits(images)), float(run.size) > _LARGE
         self._sums = own.join(self._sums, torch.stack([gain**0, gain, gain**2, large * gain**0], 1))
         if large:
             everyone = torch.arange(len(rows), device=rows.device)
@@ -84,11 +85,11 @@ class Scout:
 
     def report(self) -> Report:
         """What the images so far show."""
-        count, total, square, shallow = self._sums[-1].tolist()
+        squares = self._concentration.sums[-1].square().sum(0, keepdim=True)
+        count, total, square, shallow, length = torch.cat([self._sums[-1], squares]).tolist()
         if count < _FEWEST / 2:
             return Report(1.0, 1.0, True)
         score = total / math.sqrt(square + 1e-12) - self._bar * math.sqrt(count)  # in standard errors
-        length = float(self._concentration.sums[-1].square().sum())
         by_variety = min(1.0, ((max(length - shallow, 0) + 4) / (shallow**2 + 4) / _ALIKE) ** 2)
         unclear = -1 < score < 1.5 or 0.02 < by_variety < 0.9
         wanted = count < _FEWEST or (count < _MOST and unclear)

@@ -110,12 +110,14 @@ def believe(
 
 def change(shift: Tensor, spread: Tensor, before: Tensor, after: Tensor) -> float:
     """About how large a shift other risks would add to a correction, or (below 0) take from it."""
+    if not shift.numel():
+        return 0.0
     shares = []
     for risks in (before, after):
         trusted = _trust(shift, risks[:-1] * spread)
         shares.append(trusted[:-1].maximum(trusted[-1]) * _gate(shift[-1], risks[-1] * spread[-1]))
     gap = shares[1] - shares[0]
-    return float((gap * gap.abs() * shift[:-1]).sum()) / max(1, gap.numel())
+    return float((gap * gap.abs() * shift[:-1]).sum()) / gap.numel()
 
 
 def _trust(shift: Tensor, explained: Tensor) -> Tensor:

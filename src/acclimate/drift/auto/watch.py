@@ -11,6 +11,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from acclimate.drift.auto.credit import Credit
+
 Verdict = Literal["fine", "frozen collapsed", "collapsed", "worse"]
 
 _RATE = 1 / 24  # a share of the images
@@ -22,23 +24,20 @@ _COLLAPSE = 0.2  # a gap in sameness
 
 
 class Watch:
-    """Keeps fading sums over the compared images. Row 0 is the adapted model's, row 1 the frozen one's."""
+    """Keeps fading sums, on the CPU. Row 0 is the adapted model's, and row 1 the frozen one's."""
 
-    def __init__(self, classes: int, device: torch.device) -> None:
-        self._chances = torch.zeros(2, classes, device=device)  # Σ w·p
-        self._own = torch.zeros(3, device=device)  # Σ w²·‖p‖² for each model, and Σ w²
-        self._gaps = torch.zeros(3, device=device)  # Σ w, Σ w·d and Σ w·d², d being the gap in sureness
-        self._credit = torch.zeros(())
+    def __init__(self, classes: int) -> None:
+        self._chances = torch.zeros(2, classes)  # Σ w·p
+        self._own = torch.zeros(3)  # Σ w²·‖p‖² for each model, and Σ w²
+        self._gaps = torch.zeros(3)  # Σ w, Σ w·d and Σ w·d², d being the gap in sureness
+        self._credit = Credit()
 
     def compare(self, logits: Tensor, frozen: Callable[[Tensor], Tensor]) -> bool:
         """Run `frozen(rows)` on the images that are due. Returns whether any were."""
-        self._credit = self._credit + _RATE * len(logits)
-        count = int(self._credit)
-        if not count:
+        rows = self._credit.take(_RATE, logits)
+        if not (count := len(rows)):
             return False
-        self._credit = self._credit - count
-        rows = torch.arange(count, device=logits.device) * len(logits) // count
-        chances = torch.stack([logits[rows], frozen(rows)]).softmax(2)
+        chances = torch.stack([logits[rows], frozen(rows)]).softmax(2).cpu()
         sureness = torch.cat([chances.square().sum(2), chances.new_ones(1, count)])
         gap, keep = sureness[0] - sureness[1], (1 - 1 / _LIFE) ** count
         self._chances = keep * self._chances + chances.sum(1)
@@ -65,4 +64,4 @@ class Watch:
 
     def tensors(self) -> dict[str, Tensor]:
         """The state."""
-        return {"chances": self._chances, "own": self._own, "gaps": self._gaps, "credit": self._credit}
+        return {"chances": self._chances, "own": self._own, "gaps": self._gaps, "credit": self._credit.value}

@@ -9,15 +9,16 @@ from pydantic import Field
 from torch import Tensor
 
 from acclimate.errors import AcclimateError
+from acclimate.images.on_device import upload
 from acclimate.incremental import vit as blocks
 from acclimate.incremental.auto import tuning
 from acclimate.incremental.auto.encoder import PooledEncoder, VitEncoder
 from acclimate.incremental.auto.moments import Moments
 from acclimate.incremental.auto.readout import Fit, Readout, sharpness, views
-from acclimate.incremental.method import Classifier, HeldOut, Method, State, Task, part
+from acclimate.incremental.method import Classifier, HeldOut, Method, State, Task
 from acclimate.incremental.threshold import Record
-from acclimate.models.adapter import prefixed
 from acclimate.models.settings import Settings
+from acclimate.models.state import part, prefixed
 
 MAX_FEATURES = 4096
 
@@ -71,7 +72,7 @@ class Auto(Method[AutoSettings]):
 
     def _encode(self, state: State, task: Task) -> tuple[Tensor, int]:
         encoder = self.encoder(state)
-        return task.map("Learning", lambda rows: encoder(task.read(rows).to(self.device))), encoder.inner
+        return task.map("Learning", lambda rows: encoder(upload(task.read(rows), self.device))), encoder.inner
 
 
 def absorb(state: State, encoded: Tensor, inner: int, task: Task, fresh: Tensor) -> tuple[State, HeldOut]:

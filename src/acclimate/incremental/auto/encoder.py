@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from acclimate.errors import AcclimateError
 from acclimate.incremental import vit as blocks
+from acclimate.models import precision
 
 MOST_INNER = 3072  # numbers, since the scatter grows with their square
 
@@ -43,10 +44,12 @@ class PooledEncoder(nn.Module):
         self.backbone = backbone
 
     def forward(self, images: Tensor) -> Tensor:
-        output = self.backbone(images)
+        with precision.mixed(images.device):
+            output = self.backbone(images)
         if not isinstance(output, Tensor):
             pooled = getattr(output, "pooler_output", None)
             output = getattr(output, "last_hidden_state", None) if pooled is None else pooled
         if not isinstance(output, Tensor):
             raise AcclimateError("The backbone gives no features. Name a timm or transformers image model.")
+        output = output.float()
         return output[:, 0] if output.ndim == 3 else output.mean((2, 3)) if output.ndim == 4 else output

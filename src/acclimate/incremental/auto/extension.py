@@ -12,11 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from acclimate.images.on_device import upload
 from acclimate.incremental.auto import Auto, taps
 from acclimate.incremental.auto.readout import Readout
-from acclimate.incremental.method import State, Task, answer, fixed, part
+from acclimate.incremental.method import State, Task, answer, fixed
 from acclimate.models import weights
 from acclimate.models.network import Network, Output
+from acclimate.models.state import part
 
 
 class Extension(Auto):
@@ -39,9 +41,11 @@ class Extension(Auto):
 
     def _encode(self, state: State, task: Task) -> tuple[Tensor, int]:
         own, names = self._own, taps.choose(self._own)
-        encoded = task.map(
-            "Learning", lambda rows: taps.read(own.module, names, partial(own.split, task.read(rows)))[1]
-        )
+
+        def encode(rows: Tensor) -> Tensor:
+            return taps.read(own.module, names, partial(own.split, upload(task.read(rows), own.device)))[1]
+
+        encoded = task.map("Learning", encode)
         return encoded, encoded.shape[1] - own.head_weight.shape[1]
 
 

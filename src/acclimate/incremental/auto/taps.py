@@ -20,10 +20,9 @@ _DEPTHS = (0.95, 0.75, 0.55)  # among the convolutions, in the order that they r
 
 def choose(network: Network) -> list[str]:
     """The convolutions to read. A network with few has none."""
-    layers = {name: network.module.get_submodule(name) for name in network.traced.order}
     widths = {
         name: layer.in_channels
-        for name, layer in layers.items()
+        for name, layer in network.layers.items()
         if isinstance(layer, nn.Conv2d) and name not in (*network.traced.repeated, network.head_name)
     }
     chosen: dict[str, int] = {}

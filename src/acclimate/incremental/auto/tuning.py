@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from acclimate.images.on_device import upload
 from acclimate.incremental import vit as blocks
 from acclimate.incremental.method import Task, by_class
 from acclimate.incremental.schedule import batches, cosine
@@ -30,7 +31,7 @@ def tune(vit: Any, task: Task, rows: Tensor, most_steps: int, device: torch.devi
     labels = task.labels.unique(return_inverse=True)[1]
 
     def features(images: Tensor) -> Tensor:
-        tokens = blocks.embed(vit, images.to(device))
+        tokens = blocks.embed(vit, upload(images, device))
         return blocks.pool(vit, blocks.run(vit, tokens, range(len(vit.blocks)), lora, SCALE))
 
     groups = [rows[each] for each in by_class(labels[rows])]
@@ -48,7 +49,7 @@ def tune(vit: Any, task: Task, rows: Tensor, most_steps: int, device: torch.devi
         with torch.enable_grad():
             logits = _SHARPNESS * F.normalize(features(images) - centre) @ F.normalize(head).T
             optimizer.zero_grad()
-            F.cross_entropy(logits, labels[chosen].to(device)).backward()
+            F.cross_entropy(logits, upload(labels[chosen], device)).backward()
         optimizer.step()
         schedule.step()
         task.progress("Tuning", done, len(steps))

@@ -3,7 +3,7 @@
 Each task gets a head z = unit(P·ReLU(R·f) + b) that is trained towards fixed, equiangular anchors e, by an
 ETF and an ArcFace loss. The cosine z·e both classifies and rejects, so no task has to be named at test time.
 LoRA in the shallow blocks is trained on the first task and shared. Each task has its own in the deep blocks,
-starting from the task before, and their moving average routes images. docs/god.md lists our departures.
+starting from the task before, and their moving average routes images. Our departures: docs/methods.md.
 """
 
 import math
@@ -23,10 +23,10 @@ from acclimate.incremental.god import geometry, training
 from acclimate.incremental.god.network import Expert, Router, Shared, deep_features
 from acclimate.incremental.god.settings import GodSettings
 from acclimate.incremental.god.views import Views
-from acclimate.incremental.method import Classifier, HeldOut, Method, State, Task, by_class, part
+from acclimate.incremental.method import Classifier, HeldOut, Method, State, Task, by_class
 from acclimate.incremental.threshold import Record
 from acclimate.incremental.vit import Lora
-from acclimate.models.adapter import prefixed
+from acclimate.models.state import part, prefixed
 
 Tokens = Callable[[Tensor, int], Tensor]  # of some rows, in one of their views
 

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from acclimate.images.on_device import upload
 from acclimate.incremental import vit as blocks
 from acclimate.incremental.god import geometry
 from acclimate.incremental.god.settings import GodSettings
@@ -93,12 +94,14 @@ class Router(nn.Module):
         """Run each task once, on the images that have one of its classes among their top k."""
         top = torch.cat(coarse, 1).topk(min(self.settings.top_k, len(self.tasks))).indices
         wanted = F.one_hot(self.tasks[top], len(experts)).sum(1) > 0
-        parts = []
-        for expert, rough, chosen in zip(experts, coarse, wanted.unbind(1), strict=True):
-            if torch.compiler.is_exporting():  # A graph can't skip images.
+        parts, exporting = [], torch.compiler.is_exporting()
+        for expert, rough, chosen in zip(
+            experts, coarse, (wanted if exporting else wanted.cpu()).T, strict=True
+        ):
+            if exporting:  # A graph can't skip images.
                 parts.append(self._own(tokens, expert).where(chosen[:, None], rough))
-            elif chosen.any():
-                parts.append(rough.index_put((chosen,), self._own(tokens[chosen], expert)))
+            elif len(rows := upload(chosen.nonzero()[:, 0], tokens.device)):
+                parts.append(rough.index_put((rows,), self._own(tokens[rows], expert)))
             else:
                 parts.append(rough)
         cosines, refined = torch.cat(parts, 1), wanted[:, self.tasks]

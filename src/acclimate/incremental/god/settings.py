@@ -1,4 +1,4 @@
-"""GOD's settings. docs/god.md gives the authors' values where ours differ."""
+"""GOD's settings. docs/methods.md gives the authors' values where ours differ."""
 
 from typing import Literal
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from acclimate.images.on_device import upload
 from acclimate.incremental.god import geometry
 from acclimate.incremental.god.settings import GodSettings
 from acclimate.incremental.method import Task
@@ -60,7 +61,7 @@ def epochs(
         for done, chosen in enumerate(steps, epoch * len(steps) + 1):
             with torch.enable_grad():
                 found = cosines(chosen, (settings.epochs - 1 - epoch) % settings.view_count)
-                loss(found, labels[chosen].to(found.device), settings).backward()
+                loss(found, upload(labels[chosen], found.device), settings).backward()
             for optimizer, schedule in zip(optimizers, schedules, strict=True):
                 optimizer.step()
                 optimizer.zero_grad()

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from acclimate.images.on_device import upload
 from acclimate.incremental.method import Task
 
 _LEAST_AREA, _MOST_STRETCH = 0.05, 4 / 3
@@ -26,8 +27,10 @@ class Views:
         self._matrices = torch.stack(entries, 2).unflatten(2, (2, 3))
 
     def __call__(self, rows: Tensor, view: int, device: torch.device) -> Tensor:
-        images = self._read(rows).to(device)
+        images = upload(self._read(rows), device)
         if view == 0:
             return images
-        grid = F.affine_grid(self._matrices[view, rows].to(images), list(images.shape), align_corners=False)
+        grid = F.affine_grid(
+            upload(self._matrices[view, rows], device), list(images.shape), align_corners=False
+        )
         return F.grid_sample(images, grid, padding_mode="border", align_corners=False)

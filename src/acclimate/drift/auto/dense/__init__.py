@@ -19,9 +19,10 @@ from acclimate.drift.auto.dense.trials import Treatment, Trials
 from acclimate.drift.auto.memory import Memory, View
 from acclimate.drift.auto.rows import needed, on_rows
 from acclimate.drift.auto.signature import signature
+from acclimate.images.on_device import upload
 from acclimate.images.views import Normalization
-from acclimate.models.adapter import prefixed
 from acclimate.models.network import Network
+from acclimate.models.state import prefixed
 
 # One camera's frames differ less than photographs do, most of all in contrast and brightness.
 _KEENNESS = (2.0, 2.0, 2.0, 2.0, 3.0, 4.0)
@@ -30,33 +31,39 @@ _WORSE = 0.03  # A trial that is this much less sure than the first look stays o
 
 
 class Frames:
-    """Owns the memory, the trials, the sums of the moments, the layout and the second look."""
+    """Owns the memory, the trials, the sums of the moments, the layout and the second look.
+
+    The memory and the trials only decide, and stay on the CPU.
+    """
 
     def __init__(
         self, network: Network, calibration: Mapping[str, Tensor], normalization: Normalization | None
     ) -> None:
         self._normalization = normalization
-        self._memory, self._shifts = Memory(network.device), Shifts(network, calibration)
-        self._trials = Trials(network.device, realigns=self._shifts.able, blind=self._shifts.blind)
+        self._memory, self._shifts = Memory(torch.device("cpu")), Shifts(network, calibration)
+        self._trials = Trials(realigns=self._shifts.able, blind=self._shifts.blind)
         self._layout = Layout(network.num_classes, network.device)
         self._second = SecondLook(network.num_classes, network.device)
 
     def predict(self, frames: Tensor) -> Tensor:
         """The logits of (N, C, H, W) `frames` by the sums alone."""
-        view, power = self._memory.look(self._look(frames)), exposure(frames, self._normalization)
+        looks, power = self._look(frames)
+        view = self._memory.look(looks)
         exposed, level = self._trials.treatments(view, power)
         logits = self._shifts.read(self._treated(frames, exposed, level, power), view, exposed, level)
         if not needed(severe := self._trials.is_severe(view)):
             return logits
-        return self._layout.apply(logits, view).where(severe[:, None, None, None], logits)
+        return self._layout.apply(logits, view).where(
+            upload(severe, logits.device)[:, None, None, None], logits
+        )
 
     def learn(self, frame: Tensor, effort: float, *, mirror: bool) -> tuple[Tensor, float]:
         """The logits of `frame`, and the size of the correction that it got."""
-        view = self._memory.meet(self._look(frame), torch.ones((), device=frame.device))
+        looks, power = self._look(frame)
+        view = self._memory.meet(looks, torch.ones(()))
         self._memory.accept(view)
         self._trials.fade(view, effort)
         self._shifts.fade(view)
-        power = exposure(frame, self._normalization)
         treatment = self._trials.choose(view, power)
         shown = self._shown(frame, treatment, power)
         first = self._run(shown, view, treatment)
@@ -87,16 +94,19 @@ class Frames:
             second=self._second.tensors(),
         )
 
-    def _look(self, frame: Tensor) -> Tensor:
-        looks = signature(frame, self._normalization)
-        return looks * looks.new_tensor(_KEENNESS)
+    def _look(self, frames: Tensor) -> tuple[Tensor, Tensor]:
+        """The signatures, and the powers that would mend the exposures, both on the CPU."""
+        looks, power = signature(frames, self._normalization), exposure(frames, self._normalization)
+        both = torch.cat([looks, power[:, None]], 1).cpu()
+        return both[:, :-1] * torch.tensor(_KEENNESS), both[:, -1]
 
     def _shown(self, frame: Tensor, treatment: Treatment, power: Tensor) -> Tensor:
-        exposed, level = (torch.tensor([each], device=frame.device) for each in treatment)
+        exposed, level = (torch.tensor([each]) for each in treatment)
         return self._treated(frame, exposed, level, power)
 
     def _treated(self, frames: Tensor, exposed: Tensor, level: Tensor, power: Tensor) -> Tensor:
         if self._normalization and needed(exposed):
+            exposed, power = upload(exposed, frames.device), upload(power, frames.device)
             frames = expose(frames, self._normalization, power).where(exposed[:, None, None, None], frames)
         return on_rows(smooth_grain, frames, level == SHARES.index(1))
 
@@ -113,7 +123,8 @@ class Frames:
     ) -> Tensor:
         """Try the `other` treatment. Returns the `first` logits, joined by the trial's if they help."""
         second = self._run(shown.flip(-1) if mirror else shown, view, other).logits
-        gain = sureness(second) - sureness(first)
+        now, before = torch.stack([sureness(second), sureness(first)]).tolist()
+        gain = now - before
         self._trials.record(view, used, other, gain)
         broken = not other.level and bool(self._trials.is_severe(view))
         return (

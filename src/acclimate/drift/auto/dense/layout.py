@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from acclimate.drift.auto.memory import SLOTS, View
+from acclimate.images.on_device import upload
 
 _GRID = (6, 8)
 _POINTS = 4  # along each side of a cell
@@ -26,7 +27,7 @@ class Layout:
     def apply(self, logits: Tensor, view: View) -> Tensor:
         """(N, C, h, w) `logits` with the prior added."""
         own = _coarse(logits)
-        usual = (view.weights[:-1] @ self._sums).view_as(own)
+        usual = (upload(view.weights[:-1], own.device) @ self._sums).view_as(own)
         ours, theirs = (
             F.normalize((each - each.mean((2, 3), keepdim=True)).flatten(1), eps=1e-8)
             for each in (own, usual)
@@ -39,7 +40,8 @@ class Layout:
 
     def add(self, logits: Tensor, view: View) -> None:
         """Count a frame in."""
-        self._sums = view._replace(keep=view.keep**_HASTE).join(self._sums, _coarse(logits).flatten(1))
+        view = view._replace(keep=view.keep**_HASTE).to(logits.device)
+        self._sums = view.join(self._sums, _coarse(logits).flatten(1))
 
     def tensors(self) -> dict[str, Tensor]:
         """The state."""

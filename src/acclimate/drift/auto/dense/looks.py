@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from acclimate.drift.auto.rows import on_rows
-from acclimate.images.views import Normalization
+from acclimate.drift.auto.rows import needed, on_rows
+from acclimate.images.views import Normalization, by_channel
 
 _BRIGHTNESS = 0.42  # of a typical photograph
 _POWERS = 0.5, 2.0
@@ -22,15 +22,16 @@ def exposure(frames: Tensor, normalization: Normalization | None) -> Tensor:
     """The power, (N,), that takes each frame's mean to a photograph's: 1 if that is near, or is not known."""
     if normalization is None or not frames.is_floating_point():
         return torch.ones(len(frames), device=frames.device)
-    mean, std = (torch.tensor(values, device=frames.device) for values in normalization)
-    level = (frames.float().mean((2, 3)) * std + mean).mean(1).clamp(0.01, 0.99)
+    means = frames.float().mean((2, 3), keepdim=True)
+    mean, std = by_channel(normalization, means)
+    level = (means * std + mean).flatten(1).mean(1).clamp(0.01, 0.99)
     power = (math.log(_BRIGHTNESS) / level.log()).clamp(*_POWERS)
     return power.masked_fill((power > 1 / _NEAR) & (power < _NEAR), 1)
 
 
 def expose(frames: Tensor, normalization: Normalization, power: Tensor) -> Tensor:
     """`frames` with their pixels, from 0 to 1, raised to each one's `power`."""
-    mean, std = (frames.new_tensor(values).view(1, -1, 1, 1) for values in normalization)
+    mean, std = by_channel(normalization, frames)
     return torch.addcmul(mean, frames, std).clamp_(0, 1).pow_(power[:, None, None, None]).sub_(mean).div_(std)
 
 
@@ -58,9 +59,9 @@ def _blur(frames: Tensor) -> Tensor:
     return frames / 256
 
 
-def sureness(logits: Tensor) -> float:
+def sureness(logits: Tensor) -> Tensor:
     """The mean probability of each pixel's best class."""
-    return float(_sparse(logits).softmax(1).amax(1).mean())
+    return _sparse(logits).softmax(1).amax(1).mean()
 
 
 class SecondLook:
@@ -80,7 +81,7 @@ class SecondLook:
         self._record = (self._record * _KEPT).index_add(1, best[0], votes)
         sided = self._record[1] > self._record[0] / 2
         mean = (first + mirrored) / 2
-        if not sided.any():
+        if not needed(sided):
             return mean
         return first.where(
             sided[first.max(1, keepdim=True).indices] | sided[mirrored.max(1, keepdim=True).indices], mean

@@ -19,6 +19,7 @@ from acclimate.drift.auto.memory import SLOTS, View
 from acclimate.drift.auto.realign import Corrections, correct
 from acclimate.drift.auto.rows import needed
 from acclimate.drift.batchnorm import EPSILON, FEWEST_PIXELS, channel_shifts, frame_moments
+from acclimate.images.on_device import constant, upload
 from acclimate.models.network import Network
 
 SHARES = (0.0, 0.5, 1.0)  # of the shift, at each level
@@ -55,27 +56,34 @@ class Shifts:
 
     def fade(self, view: View) -> None:
         """Let a frame's time pass."""
-        keep = view.keep[:, None] ** _HASTE
+        keep = upload(view.keep[:, None] ** _HASTE, self._network.device)
         self._sums = {treatment: sums * keep for treatment, sums in self._sums.items()}
 
     def add(self, view: View, treatment: Treatment, run: Run) -> None:
         """Count in a run that was realigned."""
         mean, variance = self._joined(run)
-        row = torch.cat([view.keep.new_ones(1), mean, torch.addcmul(variance, mean, mean)])
-        self._sums[treatment] = torch.addmm(self._sums[treatment], view.members, row[None])
+        row = torch.cat([mean.new_ones(1), mean, torch.addcmul(variance, mean, mean)])
+        self._sums[treatment] = torch.addmm(
+            self._sums[treatment], upload(view.members, row.device), row[None]
+        )
 
     def depths(self, run: Run) -> tuple[float, float]:
         """The mean s of the first half of the sites, and of the last quarter."""
         if not run.moments:
             return 0.0, 0.0
         sizes = channel_shifts(*self._joined(run), *torch.cat(list(self._source.values()), 1))
-        found = [float(sizes[self._columns[site]].mean()) for site in run.moments]
+        found = torch.stack([sizes[self._columns[site]].mean() for site in run.moments]).tolist()
         return fmean(found[: -(-len(found) // 2)]), fmean(found[3 * len(found) // 4 :])
 
     def read(self, frames: Tensor, view: View, exposed: Tensor, level: Tensor) -> Tensor:
         """The logits of N `frames`, each realigned by the sums alone, as its own treatment says."""
         if not (self.able and needed(level)):
             return self._network(frames)
+        view, exposed, level = (
+            view.to(frames.device),
+            upload(exposed, frames.device),
+            upload(level, frames.device),
+        )
         past = torch.stack(
             [
                 view.filled(sums, _FEWEST)
@@ -84,7 +92,7 @@ class Shifts:
             ]
         ).sum(0)
         count = past[:, :1]
-        share = past.new_tensor(SHARES)[level][:, None] * (count > 0.01)
+        share = constant(SHARES, past)[level][:, None] * (count > 0.01)
         means, squares = (past[:, 1:] / count.clamp_min(0.01)).chunk(2, 1)
         gain, offset = _correction(torch.cat(list(self._source.values()), 1), means, squares, share)
 
@@ -97,8 +105,9 @@ class Shifts:
 
     def run(self, frame: Tensor, view: View, treatment: Treatment) -> Run:
         """Run `frame`, realigned by the sums and by its own moments."""
-        past = view.weights[0] @ self._sums[treatment._replace(level=max(treatment.level, 1))]
-        count, share = float(past[0]) + 1, SHARES[treatment.level]
+        sums = self._sums[treatment._replace(level=max(treatment.level, 1))]
+        past = upload(view.weights[0], sums.device) @ sums
+        count, share = past[0] + 1, SHARES[treatment.level]
         means, squares = (past[1:] / count).view(2, (len(past) - 1) // 2)
         moments: dict[Site, tuple[Tensor, Tensor]] = {}
         corrections: Corrections = {}
@@ -109,8 +118,8 @@ class Shifts:
             mean, variance = moments[site] = frame_moments(values)
             if not share:
                 return values
-            square = squares[self._columns[site]].add(variance.addcmul(mean, mean), alpha=1 / count)
-            mean = means[self._columns[site]].add(mean, alpha=1 / count)
+            square = squares[self._columns[site]].addcdiv(variance.addcmul(mean, mean), count)
+            mean = means[self._columns[site]].addcdiv(mean, count)
             corrections[site] = _correction(self._source[site], mean, square, share)
             return correct(values, *corrections[site])
 

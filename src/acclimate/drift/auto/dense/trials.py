@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from acclimate.drift.auto.credit import Credit
 from acclimate.drift.auto.memory import SLOTS, View
 
 _BARS = (0.004, 0.015, 0.005)  # Realigning makes a network surer even where it makes it no better.
@@ -32,23 +33,24 @@ class Treatment(NamedTuple):
 class Trials:
     """Keeps the sums of 1 and the gain for each switch, and of 1 and the two shifts of unrealigned runs."""
 
-    def __init__(self, device: torch.device, *, realigns: bool, blind: bool) -> None:
+    def __init__(self, *, realigns: bool, blind: bool) -> None:
         self._realigns, self._blind = realigns, blind
-        self._gains = torch.zeros(SLOTS + 1, 2 * len(_BARS), device=device)
-        self._shifts = torch.zeros(SLOTS + 1, 3, device=device)
-        self._credit = torch.zeros(())
+        self._gains = torch.zeros(SLOTS + 1, 2 * len(_BARS))
+        self._shifts = torch.zeros(SLOTS + 1, 3)
+        self._credit = Credit()
 
     def fade(self, view: View, effort: float) -> None:
         """Let a frame's time pass, which earns `effort` of a second look."""
         keep = torch.cat([view.keep[:-1], view.keep[-1:] ** _HASTE])[:, None]
         self._gains, self._shifts = self._gains * keep, self._shifts * keep
-        self._credit = (self._credit + effort).clamp_max(_MOST_CREDIT)
+        self._credit.earn(effort)
+        self._credit.limit(_MOST_CREDIT)
 
     def borrow(self) -> bool:
         """Pay for a second run of a frame that can't wait for credit, unless too much is owed already."""
-        if self._credit < 1 - _MOST_CREDIT:
+        if self._credit.value < 1 - _MOST_CREDIT:
             return False
-        self._credit = self._credit - 1
+        self._credit.spend(1)
         return True
 
     def note_shift(self, view: View, shifts: tuple[float, float]) -> None:
@@ -84,7 +86,7 @@ class Trials:
     def propose(self, view: View, now: Treatment, power: Tensor, *, mirror: bool) -> Treatment | None:
         """The treatment for a second look, if one is due. It is `now` where no switch is in doubt."""
         shifted = bool(self._is_shifted(view))
-        if self._credit < 1 or not (shifted or power != 1):
+        if self._credit.value < 1 or not (shifted or power != 1):
             return None
         others = {0: now._replace(exposed=not now.exposed)} if power != 1 else {}
         if self.is_severe(view):
@@ -100,12 +102,12 @@ class Trials:
         doubts = [each for each in others if abs(scores[each]) < _SETTLED or counts[each] < _RECHECK]
         if not doubts and not (mirror and (shifted or now.exposed)):
             return None
-        self._credit = self._credit - 1
+        self._credit.spend(1)
         return others[min(doubts, key=lambda switch: counts[switch])] if doubts else now
 
     def tensors(self) -> dict[str, Tensor]:
         """The state."""
-        return {"gains": self._gains, "shifts": self._shifts, "credit": self._credit}
+        return {"gains": self._gains, "shifts": self._shifts, "credit": self._credit.value}
 
     def _is_shifted(self, view: View) -> Tensor:
         return self._mean_shifts(view)[:, 1] > (-torch.inf if self._blind else _MILD)

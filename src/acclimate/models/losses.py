@@ -1,5 +1,6 @@
 """Losses and scores of (N, C) logits. Each returns one value an image, or for maps one a pixel."""
 
+import torch
 from torch import Tensor
 
 
@@ -11,6 +12,11 @@ def cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
 def entropy(logits: Tensor) -> Tensor:
     """−Σ p·log p."""
     return cross_entropy(logits, logits)
+
+
+def entropy_of(chances: Tensor) -> Tensor:
+    """The same of (..., C) probabilities, which may be zero."""
+    return torch.special.entr(chances).sum(-1)
 
 
 def symmetric_cross_entropy(logits: Tensor, target: Tensor) -> Tensor:

@@ -1,0 +1,72 @@
+"""An adapter's state as named tensors: its header, and how it is put back or carried to new classes."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from acclimate.errors import AcclimateError
+
+
+def prefixed(**parts: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Join the tensors of several parts under the parts' names."""
+    return {f"{part}.{name}": value for part, tensors in parts.items() for name, value in tensors.items()}
+
+
+def part(state: Mapping[str, Tensor], name: str) -> dict[str, Tensor]:
+    """The tensors that `prefixed` put under `name`."""
+    start = f"{name}."
+    return {key.removeprefix(start): value for key, value in state.items() if key.startswith(start)}
+
+
+def stored(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Copies on the CPU, laid out as a file takes them."""
+    return {
+        name: value.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+        for name, value in tensors.items()
+    }
+
+
+def write_header(facts: Mapping[str, Any], example: Tensor | None) -> Tensor:
+    """`facts`, and the shape and type of the `example` input, as the bytes of their JSON."""
+    seen = None if example is None else [example.shape, str(example.dtype).removeprefix("torch.")]
+    return torch.tensor(list(json.dumps({**facts, "input": seen}).encode()), dtype=torch.uint8)
+
+
+def read_header(state: Mapping[str, Tensor], device: torch.device) -> tuple[dict[str, Any], Tensor | None]:
+    """The facts, and a blank example on `device`."""
+    if "header" not in state:
+        raise AcclimateError("This state has no 'header'. Pass what an adapter's state_dict() returned.")
+    facts = json.loads(bytes(state["header"].tolist()))
+    if (seen := facts.pop("input")) is None:
+        return facts, None
+    return facts, torch.zeros(seen[0], dtype=getattr(torch, seen[1]), device=device)
+
+
+def fill(tensors: Mapping[str, Tensor], state: Mapping[str, Tensor]) -> None:
+    """Copy the values of `state`, on any device, into `tensors`."""
+    for name, value in tensors.items():
+        if name not in state or state[name].shape != value.shape or not state[name].isfinite().all():
+            raise AcclimateError(
+                f"The tensor {name!r} of this state is missing or damaged. Use an older one."
+            )
+        value.copy_(state[name])
+
+
+def carried(
+    new: Mapping[str, Tensor],
+    old: Mapping[str, Tensor],
+    columns: Sequence[int],
+    by_class: tuple[str, ...],
+    of_classes: tuple[str, ...],
+) -> dict[str, Tensor]:
+    """The `new` tensors, with all of the `old` that still holds. The other arguments are `Adapter`'s."""
+    found, index = dict(new), torch.tensor(columns)
+    for name in (each for each in new if each in old and not each.startswith(of_classes)):
+        if name.startswith(by_class):
+            found[name] = old[name].cpu()[..., index].where(index >= 0, new[name].cpu())
+        elif old[name].shape == new[name].shape:
+            found[name] = old[name]
+    return found
