@@ -77,6 +77,13 @@ def test_frames_are_turned_as_a_player_shows_them(tmp_path, degrees, mirror):
     assert np.array_equal(decode(turned.source), expected[:, ::-1] if mirror else expected)
 
 
+@pytest.mark.parametrize("name", ["%d.mp4", "concat:a.mp4", "-猫 .MP4"])
+def test_a_name_means_nothing_to_the_decoder(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    film(tmp_path / "b.mp4", count=2).rename(name)
+    assert [shown(item) for item in iter_items(name)] == [0, 1]
+
+
 def test_a_title_that_is_not_utf_8_does_no_harm(tmp_path):
     content = film(path := tmp_path / "a.avi", "mjpeg", count=2).read_bytes()
     path.write_bytes(content.replace(b"Cafe gate", b"Caf\xe9 gate"))

@@ -43,6 +43,11 @@ class Commands(TyperGroup):
             status = REFUSED if changes.count() == before else CUT_SHORT
             with suppress(OSError):
                 say(" ".join([f"Error: {error}", *getattr(error, "__notes__", ())]))
+        except Exception as error:
+            # A usage error may quote a file's name. Its class is click's or typer's own, by typer's version.
+            if hasattr(error, "message"):
+                error.message = plain(error.message)
+            raise
         for stream in (sys.stdout, sys.stderr):
             try:
                 stream.flush()

@@ -104,8 +104,8 @@ class Fleet:
                 try:
                     return await work()
                 except AcclimateError as error:
-                    slot.error = str(error)
-                    raise HTTPException(409, str(error)) from error
+                    slot.error = plain(error)
+                    raise HTTPException(409, slot.error) from error
                 finally:
                     slot.used_at = time.monotonic()
 
@@ -137,9 +137,9 @@ class Fleet:
         try:
             await aside(action)
         except Exception as error:  # One stream's fault must not stop the others' saves.
-            if slot.error != str(error):
+            if slot.error != plain(error):
                 log.error("The stream '%s' was not saved. %s", slot.name, plain(error))
-            slot.error, slot.unsaved_since = str(error), time.monotonic()
+            slot.error, slot.unsaved_since = plain(error), time.monotonic()
             return False
         return True
 

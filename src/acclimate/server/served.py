@@ -35,7 +35,7 @@ class Served:
     def describe(self) -> ModelOut:
         card, number = self.model.card, self._version.number if self._version else None
         return ModelOut(
-            name=card.name, kind=card.role, version=number, classes=card.classes, error=self.error
+            name=plain(card.name), kind=card.role, version=number, classes=card.classes, error=self.error
         )
 
     def outdated(self) -> bool:
@@ -61,8 +61,8 @@ class Served:
                 )
         except Exception as error:  # Whatever the new version does, the cameras are still answered.
             self._failed = version, time.monotonic()
-            self.error = f"The new version of '{self._name}' is not being served. {error}"
-            log.error(plain(self.error))
+            self.error = plain(f"The new version of '{self._name}' is not being served. {error}")
+            log.error(self.error)
             return
         self.model, self._version, self.error = model, version or self._version, None
         log.info("Serving version %s of '%s'.", self.describe().version, plain(self._name))

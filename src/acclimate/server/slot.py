@@ -13,6 +13,7 @@ from acclimate.api.resume import fitting_adapter
 from acclimate.api.stream import Stream
 from acclimate.errors import AcclimateError
 from acclimate.images.batches import Batch
+from acclimate.report.text import plain
 from acclimate.server.receipts import Answer, Receipts
 from acclimate.server.schemas import EventOut, StreamOut, row_out
 from acclimate.server.settings import Policy
@@ -80,7 +81,7 @@ class Slot:
         try:
             card = StreamCard.read(self._folder)
         except AcclimateError as error:
-            self.error = str(error)
+            self.error = plain(error)
             return
         fitting_adapter(model, card, self._folder.path, self._policy.method, self._policy.settings)
         self._recall(card.notes)
