@@ -1,15 +1,13 @@
-"""Text files that users bring: CSV lists of images, and lists of class names."""
+"""Lists of images: CSV, or one path a line."""
 
 import csv
-import json
 import os
 import re
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import NamedTuple, TextIO
 
 from acclimate.errors import AcclimateError
 from acclimate.images.boxes import Box, BoxColumns
@@ -19,7 +17,6 @@ DELIMITERS = ",;\t|"
 _HEADER_WITHIN_LINES = 50
 # What a spreadsheet would take for a formula is written after an apostrophe, as in our own rows.
 _GUARDED = re.compile(r"'\s*[=+@-]")
-_NUMBERED = re.compile(r"([0-9]{1,9})[\s,;:.)]+\S")
 
 
 class ListRow(NamedTuple):
@@ -121,79 +118,6 @@ def _row(cells: list[str], header: list[str], delimiter: str, boxes: BoxColumns 
         label = label[1:]
     box = boxes.read(row) if boxes else None
     return ListRow(path, label or None, box, row.get("frame") or None, row.get("mask") or None)
-
-
-def read_classes(path: str | os.PathLike[str]) -> list[str]:
-    """Read class names in the order of the model's outputs.
-
-    The file holds one name a line, a JSON list, or a JSON object from index to name or from name to index.
-    """
-    with open_text(path) as file:
-        text = file.read().replace("\N{NO-BREAK SPACE}", " ").strip()
-    is_json = Path(path).suffix.lower() == ".json" or text[:1] + text[-1:] in ("[]", "{}")
-    names = _from_json(path, text) if is_json and text else _from_lines(path, text)
-    if not names:
-        raise AcclimateError(f"{path} names no classes. Write one name a line, in the model's order.")
-    for name, count in Counter(names).items():
-        if not name or re.search(r"[\x00-\x1f]", name):
-            raise AcclimateError(f"{path} has the class name {name!r}. Give each class one plain name.")
-        if count > 1:
-            raise AcclimateError(f"{path} names the class {name!r} {count} times. Give each its own name.")
-    return names
-
-
-def _from_lines(path: str | os.PathLike[str], text: str) -> list[str]:
-    names = [name for line in re.split(r"[\r\n]", text) if (name := line.strip())]
-    numbers = sorted(int(match[1]) for name in names if (match := _NUMBERED.match(name)))
-    if len(names) > 1 and numbers in (list(range(len(names))), list(range(1, len(names) + 1))):
-        raise AcclimateError(
-            f"The lines of {path} are numbered ({names[0]!r}, {names[1]!r}), and the numbers may or may not "
-            "be part of the names. Remove them, or write the names as a JSON list."
-        )
-    return names
-
-
-def _from_json(path: str | os.PathLike[str], text: str) -> list[str]:
-    try:
-        # Objects stay as pairs, since a dictionary would hide a repeated key.
-        data = json.loads(text, object_pairs_hook=tuple)
-    except (ValueError, RecursionError) as error:
-        raise AcclimateError(
-            f"{path} is not valid JSON ({error}). Mend it, or write one name a line."
-        ) from error
-    if isinstance(data, tuple):
-        data = _in_index_order(path, data)
-    if not isinstance(data, list):
-        raise AcclimateError(f'{path} holds only {data!r}. Write a list of names, such as ["cat", "dog"].')
-    for position, name in enumerate(data):
-        if type(name) not in (str, int):
-            raise AcclimateError(
-                f"Class {position} of {path} is {name!r}. Give each class one name, as text."
-            )
-    return [str(name).strip() for name in data]
-
-
-def _in_index_order(path: str | os.PathLike[str], pairs: tuple[tuple[str, Any], ...]) -> list[Any]:
-    by_key = _ordered(pairs)
-    by_value = _ordered(tuple((value, key) for key, value in pairs))
-    if by_key is not None and by_value is not None and list(map(str, by_key)) != by_value:
-        raise AcclimateError(
-            f"In {path}, both the keys and the values could be the indices. Write the names as a JSON list."
-        )
-    names = by_value if by_key is None else by_key
-    if names is None:
-        start = ", ".join(f"{key!r}: {value!r}"[:40] for key, value in pairs[:3])
-        raise AcclimateError(
-            f"{path} does not give the classes' order: neither its keys nor its values are the indices 0 to "
-            f"{len(pairs) - 1}, each once (it starts with {start}). Write the names as a JSON list."
-        )
-    return names
-
-
-def _ordered(pairs: tuple[tuple[Any, Any], ...]) -> list[Any] | None:
-    """The second halves in the order of the first, if those are the numbers 0 to n - 1."""
-    names = {int(index): name for index, name in pairs if re.fullmatch(r"\s*[0-9]{1,9}\s*", str(index))}
-    return [names[i] for i in range(len(pairs))] if names.keys() == set(range(len(pairs))) else None
 
 
 @contextmanager
