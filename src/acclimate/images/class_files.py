@@ -78,15 +78,15 @@ def _rows(path: Path, text: str) -> list[list[str]]:
 def _from_rows(path: Path, rows: list[list[str]]) -> list[str]:
     filled = [cells for cells in rows if cells]
     for position, cells in enumerate(rows[:_HEADING_WITHIN_ROWS]):
-        if not any(map(_HEADING.fullmatch, cells)):
+        if (heading := next(filter(_HEADING.fullmatch, cells), None)) is None:
             continue
         set_apart = position == 0 or not rows[position - 1]
-        could_be_class = cells[0].lower() in _HEADING_OR_CLASS
-        if len(cells) > 1 or (set_apart and not could_be_class):
+        like_a_class = len(cells) == 1 and heading.lower() in _HEADING_OR_CLASS
+        if set_apart and not like_a_class and not any(map(_is_whole, cells)):
             return _from_table(path, cells, [each for each in rows[position + 1 :] if each])
-        if set_apart or not could_be_class:
+        if set_apart or not like_a_class:
             raise AcclimateError(
-                f"In {path}, {cells[0]!r} may be a heading or a class. Remove it, with any title above it, "
+                f"In {path}, {heading!r} may be a heading or a class. Remove it, with any title above it, "
                 f"or {_AS_JSON}."
             )
     if len(filled) > 2 and rows == [filled[0], [], *filled[1:]]:
