@@ -39,6 +39,8 @@ class Commands(TyperGroup):
             status = _CLOSED_PIPE
         except KeyboardInterrupt:
             status = _SIGNALLED + signal.SIGINT
+            with suppress(OSError):
+                say("Interrupted." + " Nothing was changed." * (changes.count() == before))
         except (AcclimateError, OSError) as error:
             status = REFUSED if changes.count() == before else CUT_SHORT
             with suppress(OSError):
