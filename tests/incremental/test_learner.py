@@ -9,8 +9,9 @@ import acclimate
 from acclimate import AcclimateError, Learner
 from acclimate.incremental.god import God
 from acclimate.incremental.god.network import Expert, deep_features
-from acclimate.incremental.method import Task, part
+from acclimate.incremental.method import Task
 from acclimate.incremental.vit import Lora
+from acclimate.models.state import part
 from acclimate.store import Folder
 
 METHODS = {"auto": {"tuning_steps": 4}, "god": {"epochs": 2, "width": 200}}
@@ -330,3 +331,29 @@ def test_real_photos_are_learnt_and_clutter_is_unknown(real_data, tmp_path):
         learner.save(folder, store_weights=stored)
         assert Folder(folder).has("weights") == stored
         assert acclimate.load(folder).predict(files) == learner.predict(files)
+
+
+def test_a_save_encodes_only_what_changed(vit_folder, tmp_path, monkeypatch):
+    from acclimate.store import tensors
+
+    learner = Learner(vit_folder, "god", epochs=1, width=32)
+    learner.learn(save_classes(tmp_path / "one", ant=3, bee=3))
+    learner.save(tmp_path / "model")
+    learner = Learner.load(tmp_path / "model")
+    learner.learn(save_classes(tmp_path / "two", cat=3))
+    packed, pack = [], tensors.pack
+    monkeypatch.setattr(tensors, "pack", lambda name, group: packed.append(name) or pack(name, group))
+    learner.save(tmp_path / "model")
+    assert "weights" not in packed and sum(name.startswith("learnt.task") for name in packed) == 1
+    assert acclimate.load(tmp_path / "model").predict(tmp_path / "two") == learner.predict(tmp_path / "two")
+
+
+def test_a_folder_made_anew_is_not_taken_for_the_one_that_was_saved(vit_folder, tmp_path):
+    first, second = Learner(vit_folder), Learner(vit_folder)
+    teach(first, ant=3, bee=3), teach(second, cat=3, dog=3)
+    first.save(tmp_path / "model")
+    (tmp_path / "model").rename(tmp_path / "moved")
+    second.save(tmp_path / "model")
+    first.rename("ant", "emu")
+    with pytest.raises(AcclimateError, match="has changed since"):
+        first.save(tmp_path / "model")

@@ -18,7 +18,7 @@ from acclimate.api.loading import assemble, open_stored
 from acclimate.api.model import Model
 from acclimate.drift.calibration import calibrate as summarise
 from acclimate.errors import AcclimateError
-from acclimate.images.lists import read_classes
+from acclimate.images.class_files import read_classes
 from acclimate.incremental.auto.extension import Extension
 from acclimate.models import sources
 from acclimate.models.checkpoint import read_checkpoint

@@ -79,11 +79,13 @@ def export(
     for folder in (model.folder, state.folder if state else None):
         refuse_inside(path, folder)
     from acclimate.api import export_check, export_graph
+    from acclimate.models import precision
 
     batches = export_check.samples(model, check, seed)
-    answers = export_graph.Answers(model, state)
-    content = export_graph.serialize(answers, batches[0], _metadata(model, state), NOTICE)
-    difference = export_check.compare(content, answers, batches)
+    with precision.exact():
+        answers = export_graph.Answers(model, state)
+        content = export_graph.serialize(answers, batches[0], _metadata(model, state), NOTICE)
+        difference = export_check.compare(content, answers, batches)
     check_target(path, force=force)  # Minutes may have passed.
     with atomic_write(path) as file:
         file.write(content)

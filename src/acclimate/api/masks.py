@@ -1,5 +1,6 @@
 """Write a segmenter's masks as files."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,16 +12,19 @@ from acclimate.images.masks import write_mask
 from acclimate.images.paths import MASKS_MARKER, is_output, printable
 from acclimate.store.atomic import make_folders, replacing, writing
 
+_UNSAFE = re.compile(r"[\x00-\x1f\\:;]")  # To some systems, or in a spreadsheet's cell.
 _LONGEST_NAME = 200  # bytes, which leaves room for a number and the ending
 
 
 class MaskWriter:
     """Writes each mask under its input's own relative path. A name that is taken gets -2, -3 and so on.
 
-    With `below`, that path starts in a sub-folder of this name.
+    With `below`, that path starts in a sub-folder of this name. A writer that is `alone` refuses a folder
+    that another has taken since it was found free.
     """
 
-    def __init__(self, folder: Path, below: str = "") -> None:
+    def __init__(self, folder: Path, below: str = "", *, alone: bool = False) -> None:
+        self._alone = alone
         self.folder = folder
         self._below = below
         self._uses = Scratch()
@@ -34,7 +38,8 @@ class MaskWriter:
         name = self._name(row, Path(*map(_plain, row.mask_name.parts)))
         path = self.folder / self._below / name.with_name(f"{name.name}.png")
         with writing(path):
-            mark_folder(self.folder)
+            mark_folder(self.folder, alone=self._alone)
+            self._alone = False
             if not path.parent.resolve().is_relative_to(self.folder.resolve()):
                 raise AcclimateError(f"'{path.parent}' is a link out of the masks' folder. Remove the link.")
             make_folders(path.parent)
@@ -67,12 +72,18 @@ class MaskWriter:
         return name
 
 
-def mark_folder(folder: Path) -> None:
+def mark_folder(folder: Path, *, alone: bool = False) -> None:
     """Make `folder` one that holds Acclimate's masks, which no search for images enters."""
-    if not is_output(folder):
-        with writing(folder):
-            make_folders(folder)
-            (folder / MASKS_MARKER).touch()
+    if is_output(folder) and not alone:
+        return
+    with writing(folder):
+        make_folders(folder)
+        try:
+            (folder / MASKS_MARKER).touch(exist_ok=not alone)
+        except FileExistsError:
+            raise AcclimateError(
+                f"Another writer has taken '{folder}' since this run began. Name another with --masks."
+            ) from None
 
 
 def _key(name: Path) -> str:
@@ -82,5 +93,5 @@ def _key(name: Path) -> str:
 
 def _plain(part: str) -> str:
     """A name that is neither hidden, nor too long, nor that of a folder which looks like a mask."""
-    text = printable(part).replace("\\", "_").encode()[:_LONGEST_NAME].decode(errors="ignore").lstrip(".")
+    text = _UNSAFE.sub("_", printable(part)).encode()[:_LONGEST_NAME].decode(errors="ignore").lstrip(".")
     return f"{text}_" if not text or text.lower().endswith(".png") else text

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from copy import deepcopy
+from dataclasses import replace
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
@@ -112,7 +113,20 @@ class Stream:
         """One step on a batch that `Model.batches` has decoded. It never saves."""
         if self._closed:
             raise AcclimateError("This stream is closed. Open it again with model.stream(...).")
-        return self.model.answer(batch, self.adapter.step, compare=compare, scores_of=self._learn_scores)
+        # Some methods come by the frozen model's labels anyway, and then comparing takes no second pass.
+        free = compare and self.adapter.frozen is not None
+        rows = self.model.answer(
+            batch, self.adapter.step, compare=compare and not free, scores_of=self._learn_scores
+        )
+        return self._with_frozen_labels(rows, batch) if free else rows
+
+    def _with_frozen_labels(self, rows: list[Row], batch: "Batch") -> list[Row]:
+        frozen = (self.model.card.classes[each] for each in self.adapter.frozen or ())
+        labels = [next(frozen, None) if error is None else None for error in batch.errors]
+        return [
+            row if row.truth is None else replace(row, frozen_label=label)
+            for row, label in zip(rows, labels, strict=True)
+        ]
 
     def predict(self, inputs: Inputs, *, batch_size: int = 64) -> list[Row]:
         """The rows of the model as it is adapted now. This changes nothing."""

@@ -8,7 +8,9 @@ import typer
 
 from acclimate.cli import options
 from acclimate.cli.console import plain, say, show_facts, show_json
+from acclimate.cli.process import import_torch
 from acclimate.extras import require
+from acclimate.store.atomic import writing
 
 
 def demo(
@@ -21,10 +23,12 @@ def demo(
 ) -> None:
     """Train a small network on digits, adapt it to drift, and teach it new digits. Needs no network."""
     require("sklearn", extra="demo", purpose="The demo")
+    import_torch()
     from acclimate.demo import run
     from acclimate.report.facts import run_facts
 
-    summary, by_condition, found, scores = run(out, seed=seed, device=device, say=say)
+    with writing(out):
+        summary, by_condition, found, scores = run(out, seed=seed, device=device, say=say)
     if as_json:
         show_json(summary.to_dict())
         return

@@ -8,6 +8,7 @@ import typer
 
 from acclimate.cli import options
 from acclimate.cli.console import say, show_facts, show_json
+from acclimate.cli.process import import_torch
 
 if TYPE_CHECKING:
     from acclimate.api.export import Export
@@ -32,6 +33,7 @@ def export(
     from acclimate.api.export import NOTICE, check_target
 
     check_target(file, force=force)
+    import_torch()
     from acclimate.api.loading import load
 
     loaded = load(model, device=device, factory=factory)

@@ -11,6 +11,7 @@ from acclimate.cli import federate_options as shared
 from acclimate.cli.console import progress_bar
 from acclimate.cli.federate_options import finish, image_facts
 from acclimate.cli.folders import show_folder
+from acclimate.cli.process import import_torch
 from acclimate.errors import AcclimateError
 
 app = typer.Typer(no_args_is_help=True, help="Improve one CLIP model across sites, without sharing images.")
@@ -28,6 +29,7 @@ def init(
     seed: options.Seed = 0,
 ) -> None:
     """Make a site. It classifies by the class names alone until it is trained."""
+    import_torch()
     from acclimate.api.sites.site import Site
 
     Site.create(site, classes, backbone=backbone, tokens=tokens, store_weights=store_weights, device=device)
@@ -54,6 +56,7 @@ def train(
 
     defaults.Recipe.of(steps, lr)
     total = survey(images)
+    import_torch()
     from acclimate.api.sites.site import Site
 
     opened = Site(site, device=device, cache=cache)
@@ -106,6 +109,7 @@ def apply(
 
     defaults.Recipe.of(personal_steps, lr)
     total = 0 if personalize is None else survey(personalize)
+    import_torch()
     from acclimate.api.sites.site import Site
 
     opened = Site(site, device=device, cache=cache)
@@ -140,6 +144,7 @@ def simulate(
     from acclimate.images.inputs import survey
 
     total = sum(survey(each) for each in images) + len(images) * (rounds * steps + personal_steps)
+    import_torch()
     from acclimate.api.sites import simulation
 
     with progress_bar("Training", total) as advance:

@@ -10,6 +10,7 @@ from acclimate.cli import federate_options as shared
 from acclimate.cli import options
 from acclimate.cli.console import progress_bar, say
 from acclimate.cli.federate_options import finish, image_facts
+from acclimate.cli.process import import_torch
 from acclimate.extras import require
 
 
@@ -41,6 +42,7 @@ def serve(
 ) -> None:
     """Coordinate rounds over TLS. The first run issues a certificate, and a credential for each site."""
     require("flwr", extra="flower", purpose="Coordinating sites over a network")
+    import_torch()
     from acclimate.api.sites import coordinator
     from acclimate.api.sites.site import Site
 
@@ -86,6 +88,7 @@ def join(
     Credential.read(credential)
     defaults.Recipe.of(personal_steps, lr)
     total = survey(images)
+    import_torch()
     from acclimate.api.sites import member
     from acclimate.api.sites.site import Site
 

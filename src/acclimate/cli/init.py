@@ -10,6 +10,7 @@ from typer.core import TyperCommand
 from acclimate.cli import options
 from acclimate.cli.console import progress_bar
 from acclimate.cli.folders import show_folder
+from acclimate.cli.process import import_torch
 from acclimate.errors import AcclimateError
 
 _NUMBER = re.compile(r"-?[0-9.]+,?")
@@ -75,6 +76,7 @@ def init(
     from acclimate.images.inputs import survey
 
     total = None if calibrate is None else survey(calibrate)
+    import_torch()
     from acclimate.api import creation
 
     with progress_bar("Calibrating", total) as advance:

@@ -11,6 +11,7 @@ from acclimate.api.learning.record import DEFAULT_BACKBONE
 from acclimate.cli import options
 from acclimate.cli.console import SOME_FAILED, progress_bar, say, show_facts, show_json, show_table
 from acclimate.cli.folders import show_folder
+from acclimate.cli.process import import_torch
 from acclimate.incremental import METHODS
 
 if TYPE_CHECKING:
@@ -53,6 +54,7 @@ def learn(
 
     chosen = options.parse_settings(settings) | ({} if epochs is None else {"epochs": str(epochs)})
     total = check_task(model, images, label)
+    import_torch()
     opening = {"device": device, "seed": seed, "factory": factory}
     with (
         learning(model, backbone, method, chosen, opening, store_weights=store_weights) as learner,
@@ -77,6 +79,7 @@ def forget(
     """Remove classes from a model. Its older versions still hold them."""
     from acclimate.api.learning.folders import changing
 
+    import_torch()
     with changing(model, {"device": device, "factory": factory}) as learner:
         learner.forget(*classes)
     show_folder(model, as_json=as_json)
@@ -119,6 +122,7 @@ def unknowns(
 
     total = -(-survey(inputs) // every)
     check_first(out, lambda: check_empty(out, model))
+    import_torch()
     from acclimate.api.learning.unknowns import gather
     from acclimate.api.loading import load
 

@@ -15,13 +15,19 @@ from acclimate.api.rows import EXTRA_FIELDS, FIELDS, Row
 from acclimate.errors import AcclimateError
 from acclimate.images.inputs import is_input
 from acclimate.report import is_report
+from acclimate.report.text import plain
 from acclimate.store import changes
 from acclimate.store.atomic import can_write, is_special, writing
 from acclimate.store.growing import GrowingFile
 
 Format = Literal["csv", "jsonl", "json"]
 
+_PATHS = ("path", "mask")
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+@-]")
+# Some spreadsheets split at these, and csv doesn't quote them.
+_SEPARATOR = re.compile(r"[;\t\r]")
+_INNER_FORMULA = re.compile(r"(?<=[;\t\r\n])(?=\s*[=+@-])")
+_QUOTING = (csv.QUOTE_MINIMAL, csv.QUOTE_ALL)
 _NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?")
 
 
@@ -39,7 +45,7 @@ def check_outputs(out: Path | None, report: Path | None, inputs: Sequence[str], 
             raise AcclimateError(f"{option} '{path}' must name a {' or '.join(suffixes)} file.")
         if not can_write(path):
             raise AcclimateError(f"{option} '{path}' can't be written. Name a place that you can write to.")
-        if _has_content(path) and not force and not (path == report and is_report(path)):
+        if path.is_file() and path.stat().st_size and not force and not (path == report and is_report(path)):
             raise AcclimateError(f"{option} '{path}' exists. Name another file, or replace it with --force.")
 
 
@@ -50,8 +56,8 @@ class RowWriter:
     names those of `EXTRA_FIELDS` that some row will fill, since a CSV header can't wait to see. `file`
     is `path`, opened by the caller.
 
-    A file gets its name when the `with` block ends well. It replaces another only with `force`, and never
-    once `cut_short` is set: the rows then stay in their partial file, which `path` names afterwards.
+    An earlier file is replaced only with `force`, when the `with` block ends well and `cut_short` is not set.
+    Until then the rows are in a partial file. Afterwards `path` names where they are.
     """
 
     def __init__(
@@ -67,8 +73,9 @@ class RowWriter:
         self.cut_short = False
         self.digest = hashlib.sha256()  # of what has been written
         self._columns = (*FIELDS, *(name for name in EXTRA_FIELDS if name in extra))
-        self._form, self._file, self._force = form, file, force
-        self._growing = GrowingFile(path) if path and file is None and not is_special(path) else None
+        self._form, self._file = form, file
+        ordinary = file is None and path is not None and not is_special(path)
+        self._growing = GrowingFile(path, replace=force) if path and ordinary else None
         self._begun = False
         self._opened = ExitStack()
 
@@ -77,27 +84,30 @@ class RowWriter:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         self._opened.close()
-        if self._growing is None:
+        if (rows := self._growing) is None:
             return
         try:
             if error is None:
-                self._publish(self._growing)
+                rows.finish(rename=not self.cut_short)
+                self.path = rows.place
         except BaseException as failure:
             error = failure
             raise
         finally:
             if error is not None:
-                self._growing.abandon()
-                if self._growing.place:
-                    error.add_note(f"The rows so far are in '{self._growing.place}'.")
+                rows.abandon()
+                if rows.size:
+                    error.add_note(f"The rows so far are in '{rows.place}'.")
 
     def write(self, rows: Sequence[Row]) -> None:
         """Write whole rows, and flush them."""
         first, self._begun = not self._begun, True
         if self._form == "csv":
             text = io.StringIO()
-            cells = [_cells(row, self._columns) for row in rows]
-            csv.writer(text, lineterminator="\n").writerows([self._columns] * first + cells)
+            bare, quoted = (csv.writer(text, lineterminator="\n", quoting=each) for each in _QUOTING)
+            for cells in [self._columns] * first + [_cells(row, self._columns) for row in rows]:
+                splits = any(isinstance(cell, str) and _SEPARATOR.search(cell) for cell in cells)
+                (quoted if splits else bare).writerow(cells)
             self._put(text.getvalue())
             return
         lines = [json.dumps(row.to_dict(), ensure_ascii=False) for row in rows]
@@ -111,6 +121,8 @@ class RowWriter:
         self._put("\n], " + json.dumps(summary).removeprefix("{") + "\n")
 
     def _put(self, text: str) -> None:
+        if self.path is None and sys.stdout.isatty():
+            text = "\n".join(map(plain, text.split("\n")))
         data = text.encode("utf-8", "backslashreplace")
         self.digest.update(data)
         if self._growing is not None:
@@ -125,24 +137,13 @@ class RowWriter:
             self._file.flush()
         changes.note()
 
-    def _publish(self, rows: GrowingFile) -> None:
-        taken = _has_content(rows.path)
-        if taken and not self._force:
-            raise AcclimateError(f"Another writer made '{rows.path}' during this run, and it was left alone.")
-        rows.finish(rename=not (taken and self.cut_short))
-        self.path = rows.place
-
-
-def _has_content(path: Path) -> bool:
-    return path.is_file() and path.stat().st_size > 0
-
 
 def _cells(row: Row, columns: Sequence[str]) -> list[object]:
     cells = row.to_dict()
-    for name in ("path", "mask"):
+    for name in _PATHS:
         if _FORMULA.match(cells.get(name, "")):
             cells[name] = f"./{cells[name]}"  # Still the same file.
-    cells = {name: _inert(value) for name, value in cells.items()}
+    cells = {name: value if name in _PATHS else _inert(value) for name, value in cells.items()}
     if row.box is not None:
         # Brackets keep a negative corner from looking like a formula.
         cells["box"] = f"[{row.box}]" if row.box.left < 0 else str(row.box)
@@ -153,6 +154,6 @@ def _inert(value: object) -> object:
     """A cell that no spreadsheet takes for a formula."""
     if isinstance(value, bool):
         return str(value).lower()
-    if isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value):
-        return f"'{value}"
-    return value
+    if not isinstance(value, str) or _NUMBER.fullmatch(value):
+        return value
+    return "'" * bool(_FORMULA.match(value)) + _INNER_FORMULA.sub("'", value)

@@ -11,10 +11,10 @@ import typer
 
 from acclimate.cli import options
 from acclimate.cli.console import SOME_FAILED, say
+from acclimate.cli.process import import_torch
 from acclimate.drift import METHODS
-from acclimate.extras import require
 from acclimate.server import address
-from acclimate.server.settings import MB, Limits, Policy
+from acclimate.server.settings import MB, Limits, Policy, require_server
 
 
 def _limit(text: str) -> Any:
@@ -65,9 +65,9 @@ def serve(
     limits = Limits(body=max_body_mb * MB, streams=max_streams, active=max_active, queue=max_queue)
     if max_pixels:
         limits = replace(limits, pixels=max_pixels, mask_pixels=max_pixels)
-    for module in ("fastapi", "uvicorn", "prometheus_client", "python_multipart"):
-        require(module, extra="server", purpose="The server")
+    require_server()
     with address.bind(host, port, token) as listener:
+        import_torch(huge_pages=False)
         from acclimate.api.loading import load
         from acclimate.api.states import States
         from acclimate.server import run

@@ -9,8 +9,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from acclimate.api.cards import refuse_inside
 from acclimate.api.many.backlog import Task, survey
 from acclimate.api.many.cluster import Cluster, Recipe, connected
@@ -168,9 +166,7 @@ class StreamsRun(Run):
             with connected(self.ray):
                 yield Cluster(recipe, self.cores, say).adapt(left)
             return
-        if self.cores is not None:
-            torch.set_num_threads(self.cores)
-        yield adapt_here(self._model, left)
+        yield adapt_here(self._model, left, self.cores)
 
     @contextmanager
     def _begun(self, job: Job) -> Iterator[None]:

@@ -15,6 +15,9 @@ from acclimate.demo import drifting, newcomers
 from acclimate.demo.digits import KNOWN, Digits, train
 from acclimate.errors import AcclimateError
 from acclimate.models.network import resolve_device
+from acclimate.store import changes
+from acclimate.store.lock import WriterLock
+from acclimate.store.ownership import contents
 
 _MARK = ".acclimate-demo"
 _TRAINING, _CALIBRATION, _ARRIVING = 900, 1100, 1450  # where each part of the shuffled digits ends
@@ -30,7 +33,15 @@ class Results(NamedTuple):
 def run(out: Path, *, seed: int, device: str, say: Callable[[str], None]) -> Results:
     """Write a model, its images, a report and the groups of unknown images in `out`."""
     place = resolve_device(device)
-    _claim(out)
+    with WriterLock(out).hold(lambda: _check(out)):
+        (out / _MARK).touch()
+        changes.note()
+        for name in ("images", "unknowns", "named"):  # An earlier run's, which would mix with this one's.
+            shutil.rmtree(out / name, ignore_errors=True)
+        return _run(out, seed, place, say)
+
+
+def _run(out: Path, seed: int, place: torch.device, say: Callable[[str], None]) -> Results:
     digits = Digits.shuffled(torch.Generator().manual_seed(seed))
 
     def known(start: int, stop: int | None) -> Digits:
@@ -50,12 +61,8 @@ def run(out: Path, *, seed: int, device: str, say: Callable[[str], None]) -> Res
     return Results(summary, by_condition, *newcomers.learn(model, arriving, later, out))
 
 
-def _claim(out: Path) -> None:
-    if out.exists() and not (out / _MARK).exists() and (not out.is_dir() or any(out.iterdir())):
+def _check(out: Path) -> None:
+    if out.exists() and not (out / _MARK).exists() and (not out.is_dir() or contents(out)):
         raise AcclimateError(
             f"'{out}' exists, and the demo didn't make it. Give --out a new or empty folder."
         )
-    out.mkdir(parents=True, exist_ok=True)
-    (out / _MARK).touch()
-    for name in ("images", "unknowns", "named"):  # An earlier run's, which would mix with this one's.
-        shutil.rmtree(out / name, ignore_errors=True)

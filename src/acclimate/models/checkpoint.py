@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
@@ -27,6 +28,11 @@ def read_checkpoint(path: Path) -> dict[str, Tensor]:
             with torch.serialization.safe_globals([argparse.Namespace]), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 content = torch.load(path, map_location="cpu", weights_only=True)
+    except SafetensorError as error:
+        raise AcclimateError(
+            f"'{path}' is damaged or cut short. Restore it from a copy; if it is in the Hugging Face cache, "
+            "remove that model from there to fetch it again."
+        ) from error
     except Exception as error:  # A damaged pickle fails with almost any type of exception.
         raise AcclimateError(
             f"'{path}' is damaged, or holds more than tensors (a whole pickled model, say), and loading "

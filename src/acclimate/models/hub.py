@@ -14,6 +14,10 @@ _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)
 
 
+class Unavailable(AcclimateError):
+    """A file is neither in the cache nor to be had from the hub."""
+
+
 def fetch_config(name: str, revision: str | None) -> tuple[Path, HubRevision]:
     """Return the cache folder that holds the model's config, and the commit that it belongs to."""
     folder = fetch(name, revision, "config.json").parent
@@ -41,7 +45,7 @@ def fetch(name: str, revision: str | None, *files: str) -> Path:
                 f"'{name}' can't be fetched into the Hugging Face cache ({error.strerror}). Free some space, "
                 "or set HF_HOME to a folder that you can write to."
             ) from error
-        raise AcclimateError(
+        raise Unavailable(
             f"'{name}' is not a folder, and its {files[0]} is neither in the cache nor to be had from the "
             f"Hugging Face hub ({type(error).__name__}). Check the name and the network, and set HF_TOKEN if "
             "it is private. With no network, make a folder elsewhere with `acclimate init --store-weights`."

@@ -65,9 +65,9 @@ class Folder:
     def has(self, name: str, version: int | None = None) -> bool:
         return name in self.files(version)
 
-    def files(self, version: int | None = None) -> list[str]:
-        """The names that tensors are saved under."""
-        return list(self._entry(self._saved(), version).files)
+    def files(self, version: int | None = None) -> dict[str, str]:
+        """The SHA-256 of each tensor file, by the name that it was saved under."""
+        return dict(self._entry(self._saved(), version).files)
 
     def tensors(self, name: str, version: int | None = None) -> dict[str, Tensor]:
         """The tensors saved under `name`, on the CPU, after checking their checksum."""

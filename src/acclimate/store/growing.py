@@ -1,4 +1,4 @@
-"""A file that is written over a long run, and can be read meanwhile. It gets its name only at the end."""
+"""A file that is written over a long run, and can be read meanwhile. It never harms an earlier file."""
 
 import os
 import shutil
@@ -7,21 +7,24 @@ from itertools import count
 from pathlib import Path
 from typing import IO
 
+from acclimate.errors import AcclimateError
 from acclimate.store import changes
 from acclimate.store.atomic import make_folders, sync_folder, writing
 
 
 class GrowingFile:
-    """`path` grows as `<name>.partial`, or as `<name>.partial-2` and so on, so that no two runs share one.
+    """It grows at `path`. If that has content, and `replace` allows, it grows as `<name>.partial` instead.
 
     Nothing is touched before the first `append`. `place` is where the content is, if there is any.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, replace: bool) -> None:
         self.path = path
+        self._replace = replace
         self.place: Path | None = None
         self._file: IO[bytes] | None = None
-        self._size = 0
+        self.size = 0
+        self._new = True
 
     def append(self, data: bytes) -> None:
         """Add all of `data`. If that fails, `abandon` takes back the part that was written."""
@@ -29,43 +32,53 @@ class GrowingFile:
             self._file = self._file or self._open()
             self._file.write(data)
             self._file.flush()
-        self._size += len(data)
+        self.size += len(data)
         changes.note()
 
     def finish(self, *, rename: bool = True) -> None:
-        """Put the content on the disk, and then in the place of `path`."""
+        """Put the content on the disk, and with `rename` in the place of an earlier file."""
         if self._file is None or self.place is None:
             return
         with writing(self.path):
             os.fsync(self._file.fileno())
             self._file.close()
-            if rename:
+            if rename and self.place != self.path:
                 self.place.replace(self._target)
                 self.place = self.path
             sync_folder(self._target.parent)
 
     def abandon(self) -> None:
-        """Leave what was appended whole in the partial file, or no file if that is nothing."""
+        """Keep what was appended whole. A new file that got nothing is removed."""
         if self._file is None or self.place is None:
             return
         with suppress(OSError):  # Closing tries the failed write again.
             self._file.close()
         with suppress(OSError):
-            if self._size:
-                os.truncate(self.place, self._size)
+            if self.size or not self._new:
+                os.truncate(self.place, self.size)
             else:
-                self.place.unlink()
+                self.place.resolve().unlink()
                 self.place = None
 
     def _open(self) -> IO[bytes]:
         self._target = Path(os.path.realpath(self.path)) if self.path.is_symlink() else self.path
         make_folders(self._target.parent)
+        with suppress(FileExistsError):
+            file, self.place = self._target.open("xb"), self.path
+            return file
+        if not self._target.stat().st_size:
+            file, self.place, self._new = self._target.open("ab"), self.path, False
+            return file
+        if not self._replace:
+            raise AcclimateError(
+                f"Another writer has made '{self.path}' since this run began. Name another file."
+            )
         numbers = count(1)
-        while True:
+        while True:  # An earlier run's partial file may hold rows that its state has learnt.
             ending = "partial" if (number := next(numbers)) == 1 else f"partial-{number}"
-            place = self._target.with_name(f"{self._target.name}.{ending}")
             with suppress(FileExistsError):
+                place = self._target.with_name(f"{self._target.name}.{ending}")
                 file, self.place = place.open("xb"), place
-                with suppress(OSError):  # There may be no old file, or no rights on this file system.
+                with suppress(OSError):  # This file system may have no rights.
                     shutil.copymode(self._target, place)
                 return file

@@ -21,7 +21,7 @@ from acclimate.api.model import Model
 from acclimate.api.rows import Row
 from acclimate.errors import AcclimateError
 from acclimate.images.inputs import Inputs, Item, iter_items
-from acclimate.incremental.method import Progress
+from acclimate.incremental.method import Progress, State
 from acclimate.models.network import resolve_device
 from acclimate.store import Folder
 
@@ -48,8 +48,11 @@ class Learner:
         self._seed = seed
         opened = opening.open_start(os.fspath(backbone), method, settings, resolve_device(device), factory)
         self._method, self._knowledge, self._weights, self._source = opened[:4]
-        # The version that each folder was at when this learner read or wrote it.
-        self._versions = {} if opened.version is None else {Path(backbone).resolve(): opened.version}
+        # What each folder held when this learner read or wrote it.
+        self._versions: dict[Path, tuple[object, State]] = {}
+        if opened.version is not None:
+            held = _stamp(Folder(backbone), opened.version)
+            self._versions[Path(backbone).resolve()] = held, opened.knowledge.state
         self._changes: list[str] = []
         self._model: Model | None = None
 
@@ -138,7 +141,8 @@ class Learner:
         refuse_inside(target.path, self._source)
         with target.lock():
             version = target.current() if target.exists() else None
-            if version not in (None, self._versions.get(place)):
+            expected, old = self._versions.get(place, (None, None))
+            if version is not None and _stamp(target, version) != expected:
                 problem = (
                     "has changed since it was read" if place in self._versions else "holds another model"
                 )
@@ -148,8 +152,8 @@ class Learner:
                 )
             if version is None or self._changes or len(self._versions) > 1:
                 note = "; ".join(self._changes[-3:]) or "saved"
-                weights = None if version is not None and target.has("weights") else self._weights
-                self._versions[place], self._changes = stored.write(target, known, weights, note), []
+                version = stored.write(target, known, self._weights, note, None if version is None else old)
+                self._versions[place], self._changes = (_stamp(target, version), known.state), []
 
     def _learnt(self) -> Knowledge:
         if not self._knowledge.state:
@@ -159,6 +163,11 @@ class Learner:
     def _become(self, knowledge: Knowledge, change: str) -> None:
         self._knowledge, self._model = knowledge, None
         self._changes.append(change)
+
+
+def _stamp(folder: Folder, version: int) -> object:
+    """A number alone would not tell a folder from one that has been made anew in its place."""
+    return version, folder.files(version)
 
 
 def _few(names: list[str]) -> str:

@@ -19,21 +19,34 @@ from acclimate.store import Folder
 _ONLY_TO_LEARN = ("learnt.sums",)
 
 
-def write(folder: Folder, knowledge: Knowledge, weights: Mapping[str, Tensor] | None, note: str) -> int:
+def write(
+    folder: Folder, knowledge: Knowledge, weights: Mapping[str, Tensor], note: str, old: State | None = None
+) -> int:
     """Save a version. Each part of the state is a file, which later versions share until it changes.
 
-    `weights` are the backbone's, or None for those that the folder has.
+    `old` is the state that the folder holds now, on the same `weights`. What is there is not encoded again.
     """
-    parts: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
-    for name, value in knowledge.state.items():
-        parts[f"learnt.{name.partition('.')[0]}"][name] = value
+    parts, before = _parts(knowledge.state), _parts(old or {})
     record = knowledge.record.model_copy(update={"files": sorted(parts)})
     card = knowledge.card.model_copy(update={"learnt": record})
     tensors = {**parts, "calibration": knowledge.calibration, "seen": {"images": knowledge.seen}}
-    if weights is not None and not card.hub:
-        tensors["weights"] = weights
-    keep = ["weights"] if weights is None else []
-    return folder.write(card.kind, card.model_dump(mode="json"), tensors, note, keep=keep)
+    tensors |= {} if card.hub else {"weights": weights}
+    keep = [name for name in parts if _same(parts[name], before.get(name, {}))]
+    keep += ["weights"] if old is not None and folder.has("weights") else []
+    changed = {name: group for name, group in tensors.items() if name not in keep}
+    return folder.write(card.kind, card.model_dump(mode="json"), changed, note, keep=keep)
+
+
+def _parts(state: State) -> dict[str, dict[str, Tensor]]:
+    parts: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
+    for name, value in state.items():
+        parts[f"learnt.{name.partition('.')[0]}"][name] = value
+    return parts
+
+
+def _same(one: State, other: State) -> bool:
+    """A state's tensors are replaced, and never changed in place."""
+    return one.keys() == other.keys() and all(one[name] is other[name] for name in one)
 
 
 def read(folder: Folder, version: int) -> Knowledge:

@@ -7,6 +7,8 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 
+import torch
+
 from acclimate.api.many.backlog import Task, backlog
 from acclimate.api.many.job import Part, file_digest
 from acclimate.api.many.journal import Entry, Journal, Source
@@ -21,8 +23,10 @@ from acclimate.store.lock import InUse
 Steps = Generator[int, None, None]
 
 
-def adapt_here(model: Model, tasks: Sequence[Task]) -> Steps:
+def adapt_here(model: Model, tasks: Sequence[Task], cores: int | None = None) -> Steps:
     """One stream after another. Yields each batch's number of rows; closing it saves."""
+    if cores is not None:
+        torch.set_num_threads(cores)
     for task in tasks:
         done = task.done
         with closing(adapt_part(model, task.part)) as steps:

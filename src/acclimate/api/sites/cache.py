@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from acclimate.api.sites.backbone import Backbone
+from acclimate.models import precision
 
 MAX_EMBEDDINGS = 250_000
 
@@ -44,7 +45,9 @@ class Embedder:
     """
 
     def __init__(self, backbone: Backbone, *, cache: bool) -> None:
-        self._backbone, self._fingerprint = backbone, backbone.fingerprint
+        self._backbone = backbone
+        # Features that were computed in half precision must not serve a run in full.
+        self._fingerprint = backbone.fingerprint + " mixed" * precision.is_mixed(backbone.device)
         self._database: sqlite3.Connection | None = None
         self.computed = 0
         self.problem: str | None = None

@@ -1,18 +1,16 @@
 """A site as a model: what `acclimate.load` returns for its folder."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from acclimate import drift, federated
 from acclimate.api.cards import ModelCard
 from acclimate.api.loading import trace
 from acclimate.api.model import Model
-from acclimate.api.rows import Row
 from acclimate.api.sites.backbone import Backbone
 from acclimate.api.sites.state import text_tower
 from acclimate.errors import AcclimateError
@@ -20,7 +18,6 @@ from acclimate.federated.auto import Auto
 from acclimate.federated.cote import Cote
 from acclimate.federated.site import Fixed, Knowledge, SiteAdapter, SiteNetwork
 from acclimate.federated.tpt import Tpt
-from acclimate.images.batches import Batch
 from acclimate.models.adapter import Adapter
 from acclimate.models.clip_towers import TextTower
 from acclimate.models.network import Network
@@ -43,21 +40,6 @@ class SiteModel(Model):
             )
         normalization = self.preprocessing.mean, self.preprocessing.std
         return _METHODS[method](self.network, self.text, seed=seed, normalization=normalization, **settings)
-
-    def answer(
-        self, batch: Batch, logits_of: Callable[[Tensor], Tensor], *, compare: bool = False, **options: Any
-    ) -> list[Row]:
-        adapter = getattr(logits_of, "__self__", None)
-        if not (compare and isinstance(adapter, SiteAdapter)):
-            return super().answer(batch, logits_of, compare=compare, **options)
-        # The adapter has the frozen model's labels already, so comparing takes no second pass.
-        rows = super().answer(batch, logits_of, **options)
-        frozen = (self.card.classes[each] for each in adapter.frozen)
-        labels = [next(frozen, None) if error is None else None for error in batch.errors]
-        return [
-            row if row.truth is None else replace(row, frozen_label=label)
-            for row, label in zip(rows, labels, strict=True)
-        ]
 
 
 def open_site(folder: Folder, version: int, device: torch.device) -> SiteModel:

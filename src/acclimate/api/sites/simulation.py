@@ -15,6 +15,7 @@ from acclimate.api.sites.site import write_site
 from acclimate.api.sites.state import SiteState, checked_classes
 from acclimate.errors import AcclimateError
 from acclimate.images.labels import fold_case
+from acclimate.images.paths import printable
 from acclimate.models.network import resolve_device
 from acclimate.store import Folder
 from acclimate.store.staging import filling
@@ -32,7 +33,10 @@ def federate(
 ) -> dict[str, SiteState]:
     """Run the rounds from `state`, then personalize each site. `progress` is told of each step."""
     for _ in range(rounds):
-        updates = [state.update(examples, shared, name, name, progress) for name, examples in sites.items()]
+        updates = [
+            state.update(examples, shared, printable(name), name, progress)
+            for name, examples in sites.items()
+        ]
         state = state.applied(merge(updates))
     return {name: state.twin().personalized(examples, personal, progress) for name, examples in sites.items()}
 
@@ -88,6 +92,8 @@ def _named(sources: list[Path]) -> dict[str, Path]:
     for source in sources:
         whole = Path(os.path.normpath(source.absolute()))
         name = whole.name if source.is_dir() else whole.stem
+        if not name.strip(".") or name.startswith(".acclimate"):
+            raise AcclimateError(f"'{source}' gives its site no name that a folder can have. Rename it.")
         if twin := next((path for each, path in named.items() if fold_case(each) == fold_case(name)), None):
             raise AcclimateError(
                 f"'{twin}' and '{source}' would both be the site '{name}'. Give each site a folder, or a "

@@ -17,7 +17,7 @@ from acclimate.api.sites.record import MAX_CLASSES, MAX_TOKENS, Recipe, SiteReco
 from acclimate.errors import AcclimateError
 from acclimate.federated import training
 from acclimate.federated.site import PROMPTS, PromptName
-from acclimate.images.lists import read_classes
+from acclimate.images.class_files import read_classes
 from acclimate.models.clip_towers import TextTower
 
 

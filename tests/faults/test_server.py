@@ -1,0 +1,93 @@
+"""The server's saves, and a coordinator's keys, with each step failing in turn."""
+
+import errno
+import itertools
+import os
+from contextlib import contextmanager
+
+import pytest
+from disks import FREEING, restore, snapshot, watching
+from fastapi.testclient import TestClient
+
+import acclimate
+from acclimate.api.sites.credentials import Credential, issue
+from acclimate.api.states import States
+from acclimate.server.app import create_app
+from acclimate.server.run import open_fleet
+from acclimate.server.settings import Limits, Policy
+from acclimate.store import Folder
+
+
+@pytest.fixture
+def serving(root, given):
+    """Yields a function that sends one frame, always under the same key. Each is saved before its answer."""
+    model, frame = acclimate.load(given / "cnn"), (given / "images/probes/ant/0.png").read_bytes()
+
+    @contextmanager
+    def start():
+        policy = Policy("norm", save_every=0, tick=3600)
+        fleet = open_fleet("cnn", lambda _: model, States(root / "streams"), policy, Limits())
+        with TestClient(create_app(fleet, None), base_url="http://127.0.0.1:8000") as client:
+            yield lambda key: client.post(
+                "/v1/streams/gate/images", content=frame, headers={"Idempotency-Key": key}
+            )
+        assert not fleet.lost
+
+    return start
+
+
+def images(root):
+    folder = Folder(root / "streams/gate")
+    if not folder.exists():
+        return 0
+    folder.verify()
+    return folder.meta()["images"]
+
+
+def test_after_a_kill_in_a_save_each_frame_counts_once(root, serving):
+    trees = []
+    with (
+        watching(root, lambda step: trees.append(snapshot(root)) if step != "fsync" else None),
+        serving() as send,
+    ):
+        assert [send(key).status_code for key in "ab"] == [200, 200]
+    found = set()
+    for tree in trees:
+        restore(root, tree)
+        found.add(images(root))
+        with serving() as send:
+            assert [send(key).status_code for key in "ab"] == [200, 200]
+        assert images(root) == 2
+    assert found == {0, 1, 2}
+
+
+def test_a_full_disk_loses_no_frame_once_there_is_room(root, serving):
+    fills_at, steps = None, itertools.count()
+
+    def full(step):
+        if fills_at is not None and next(steps) >= fills_at and step not in FREEING:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with watching(root, full), serving() as send:
+        send("first")
+        for at in itertools.count():
+            before, fills_at, steps = images(root), at, itertools.count()
+            assert send(f"while full {at}").status_code == 200
+            assert images(root) in (before, before + 1)
+            fills_at, reached = None, next(steps)
+            assert send(f"with room {at}").status_code == 200 and images(root) == before + 2
+            if reached <= at:
+                break
+    assert at >= 10
+
+
+def test_keys_that_a_kill_left_half_issued_are_finished(root):
+    trees, asked = [], (root / "keys", "127.0.0.1:9443", ["north", "south"])
+    with watching(root, lambda step: trees.append(snapshot(root))):
+        issue(*asked)
+    for tree in trees:
+        restore(root, tree)
+        keys, _ = issue(*asked)
+        for name in ("north", "south"):
+            credential = Credential.read(root / f"keys/{name}.credential")
+            assert (keys.identify(credential.token), credential.certificate) == (name, keys.certificate)
