@@ -12,6 +12,8 @@ from PIL import Image
 
 # Some tests import ONNX Runtime themselves, and it reports its use unless told not to.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# The tolerances are those of float32, also on a machine with a GPU.
+os.environ.setdefault("ACCLIMATE_PRECISION", "float32")
 
 CLASSES = ["ant", "bee", "cat"]
 

@@ -68,6 +68,12 @@ def test_look_ahead_is_bounded_and_threads_end_when_abandoned(items):
     assert not decoders()
 
 
+def test_without_overlap_no_file_is_read_past_a_batch(items):
+    pulled = itertools.count()
+    next(iter_batches((items[1] for _ in pulled), LARGE, 6, workers=2, overlap=False))
+    assert next(pulled) == 6
+
+
 def test_a_camera_that_reuses_its_buffer_gets_each_frame_without_delay():
     buffer = np.zeros((8, 8), np.uint8)
 

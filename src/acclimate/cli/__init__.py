@@ -9,6 +9,7 @@ from acclimate import __version__
 from acclimate.cli import (
     bench,
     bench_federated,
+    bench_gpu,
     bench_incremental,
     bench_serve,
     bench_speed,
@@ -41,6 +42,7 @@ bench.app.command()(bench_incremental.incremental)
 bench.app.command()(bench_federated.federated)
 bench.app.command()(bench_serve.serve)
 bench.app.command()(bench_speed.speed)
+bench.app.command()(bench_gpu.gpu)
 app.add_typer(bench.app, name="bench")
 
 

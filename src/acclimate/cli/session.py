@@ -69,7 +69,7 @@ class Run:
 
         adapter = stream.adapter if stream else None
         summary = Summary(self._model.card.name, adapter, classes=self._model.classes, ignore=self.ignore)
-        write_mask = MaskWriter(self.masks) if self.masks else None
+        write_mask = MaskWriter(self.masks, alone=not self.force) if self.masks else None
         with (
             Interruption() as interruption,
             RowWriter(self.out, self._format, self._fields, force=self.force) as writer,

@@ -18,6 +18,8 @@ HEADLESS = "acclimate_headless"  # marks a transformers config that is built wit
 
 def read(folder: Path, config: dict[str, Any], revision: HubRevision | None) -> Source:
     """Load the timm or transformers model in `folder`, whose config.json holds `config`."""
+    if "model_type" in config:
+        from_transformers.require_library()
     if revision:
         if "model_type" in config and "pretrained_cfg" not in config:
             hub.fetch(revision.name, revision.revision, "preprocessor_config.json")

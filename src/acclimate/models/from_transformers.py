@@ -163,10 +163,15 @@ def _without_remote_code(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def require_library() -> None:
+    """Refuse to go on without transformers."""
+    require("transformers", extra="transformers", purpose="A transformers model")
+
+
 @contextmanager
 def quiet() -> Iterator[Any]:
     """transformers, without the progress bars and load reports that our own messages replace."""
-    require("transformers", extra="transformers", purpose="A transformers model")
+    require_library()
     import transformers
     from transformers.utils import logging
 

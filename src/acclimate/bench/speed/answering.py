@@ -10,7 +10,6 @@ from acclimate.bench.speed import floors, networks, pictures
 from acclimate.bench.speed.floors import NOTHING, Floor
 from acclimate.bench.speed.timer import Timer
 
-_BATCH = 64
 _CLASSES = networks.names(4)
 # These name no class. `adapt` would run labelled images through the frozen model as well.
 _CAMERAS = ("north", "south", "east", "west")
@@ -70,7 +69,7 @@ def upkeep(timer: Timer) -> None:
     count = timer.scaled(256, 2 * len(_CLASSES))
     images, floor = (
         timer.generate(_CLASSES, count, pictures.PHOTO),
-        floors.inference(timer.load(source), _BATCH),
+        floors.inference(timer.load(source)),
     )
     timer.quick_command("--help", "--help")
     timer.command("init", 1, NOTHING, "init", source, timer.path())
@@ -94,7 +93,7 @@ def answer(timer: Timer, model: Path, images: Path, *, singly: int = 0) -> Floor
     Returns the floor in batches.
     """
     files, loaded = pictures.files(images), timer.load(model)
-    floor = floors.larger(loaded, files, _BATCH)
+    floor = floors.larger(loaded, files)
     _through_both(timer, model, images, len(files), floor)
     if singly:
         timer.http(model, files[:singly], floors.larger(loaded, files, 1))

@@ -11,6 +11,8 @@ from PIL import Image
 from acclimate.api.model import Model
 from acclimate.bench.cost import plain_pass, timed
 
+BATCH = 64
+
 _SAMPLE_SECONDS = 1.0
 
 
@@ -24,8 +26,9 @@ class Floor(NamedTuple):
 NOTHING = Floor("", 0)
 
 
-def inference(model: Model, batch_size: int) -> Floor:
-    """One pass, on tensors that are ready."""
+def inference(model: Model, images: int = BATCH) -> Floor:
+    """One pass, on tensors that are ready: so many `images` at once, or a batch of `predict`."""
+    batch_size = min(images, BATCH)
     shape = (batch_size, model.preprocessing.channels, *model.preprocessing.size)
     run, batch = plain_pass(model.network), torch.randn(shape, device=model.network.device)
     timed(run, batch[:8])
@@ -38,13 +41,15 @@ def inference(model: Model, batch_size: int) -> Floor:
 def decoding(files: Sequence[Path]) -> Floor:
     """Pillow alone, on one thread, at full size."""
     start, count = time.perf_counter(), 0
-    while count < len(files) and time.perf_counter() - start < _SAMPLE_SECONDS:
-        with Image.open(files[count]) as image:
+    for file in files:
+        with Image.open(file) as image:
             image.convert("RGB")
         count += 1
+        if time.perf_counter() - start > _SAMPLE_SECONDS:
+            break
     return Floor("decoding", (time.perf_counter() - start) / count)
 
 
-def larger(model: Model, files: Sequence[Path], batch_size: int) -> Floor:
+def larger(model: Model, files: Sequence[Path], images: int = BATCH) -> Floor:
     """Whichever of the two takes longer."""
-    return max(inference(model, min(batch_size, len(files))), decoding(files), key=lambda each: each.seconds)
+    return max(inference(model, min(images, len(files))), decoding(files), key=lambda each: each.seconds)

@@ -88,7 +88,7 @@ def _settled(module: nn.Module, size: Size) -> nn.Module:
     layers = [layer for layer in module.modules() if isinstance(layer, nn.BatchNorm2d)]
     for layer in layers:
         layer.momentum = 1
-        nn.init.ones_(layer.weight)  # timm starts some at zero.
+        layer.reset_parameters()  # timm starts some scales at zero.
     if layers:
         pixels = np.stack([scene(size, number) for number in range(_SETTLING_IMAGES)])
         module.train()(torch.from_numpy(pixels).permute(0, 3, 1, 2) / 127.5 - 1)

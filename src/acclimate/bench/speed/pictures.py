@@ -86,8 +86,7 @@ def write_video(path: Path, frames: int, size: Size, seed: int) -> Path:
 
     wide = np.asarray(scene((2 * size[0], size[1]), seed))
     with av.open(os.fspath(path), "w") as container:
-        stream = container.add_stream("mpeg4", rate=25)
-        stream.width, stream.height = size
+        stream = container.add_stream("mpeg4", rate=25, width=size[0], height=size[1])
         for number in range(frames):
             view = np.ascontiguousarray(wide[:, number % size[0] :][:, : size[0]])
             container.mux(stream.encode(av.VideoFrame.from_ndarray(view, format="rgb24")))

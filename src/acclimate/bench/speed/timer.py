@@ -71,7 +71,7 @@ class Timer:
         self.note(feature, "command", count, seconds, name, least, peak_mb=peak)
 
     def quick_command(self, feature: str, *words: object) -> None:
-        """As `command`, for one that needs no torch and changes nothing: the median of a few runs."""
+        """As `command`, for one that needs no torch and can be repeated: the median of a few runs."""
         runs = sorted(self.spawn("-m", "acclimate", *words) for _ in range(_QUICK_RUNS))
         seconds, peak = runs[len(runs) // 2]
         self.note(feature, "command", 1, seconds, peak_mb=peak)

@@ -14,14 +14,13 @@ from acclimate.bench.speed.timer import Timer
 
 _SIDE = 64
 _SIZE = (_SIDE, _SIDE)
-_BATCH = 64
 _A_CLASS = 5  # images
 
 
 def classes(timer: Timer) -> None:
     """One task of 100 classes and one of 1,000, and what can be done with the larger model."""
     backbone = _vit(timer)
-    floor = floors.inference(timer.load(backbone), _BATCH)
+    floor = floors.inference(timer.load(backbone))
     for count in timer.tenfold(1000, 3):
         images, model = timer.generate(names(count), _A_CLASS * count, _SIZE), timer.path()
         learner = Learner(backbone, device=timer.device)
@@ -39,7 +38,7 @@ def classes(timer: Timer) -> None:
 def tasks(timer: Timer) -> None:
     """10 and 100 tasks of two classes, saved after each, by both methods. Then one more, and predicting."""
     backbone = _vit(timer)
-    floor, size = floors.inference(timer.load(backbone), _BATCH), 2 * _A_CLASS
+    floor, size = floors.inference(timer.load(backbone)), 2 * _A_CLASS
     counts, images = timer.tenfold(100), timer.scaled(256, 2)
     *earlier, last = (timer.generate(names(2, 2 * task), size, _SIZE) for task in range(counts[-1] + 1))
     later = timer.generate(["later"], images, _SIZE)
@@ -63,7 +62,7 @@ def sites(timer: Timer) -> None:
     timer.command(
         "federate init", 1, NOTHING, "federate", "init", site, "--classes", listed, "--backbone", clip
     )
-    floor, size = floors.inference(timer.load(site), _BATCH), 4 * _A_CLASS
+    floor, size = floors.inference(timer.load(site)), 4 * _A_CLASS
     for count in timer.tenfold(50):
         folders = [timer.generate(shared[number % 5 :: 5], size, _SIZE) for number in range(count)]
         run = partial(simulate, folders, timer.path(), backbone=clip, device=timer.device, cache=False)
@@ -80,7 +79,7 @@ def sites(timer: Timer) -> None:
     timer.command(
         "federate train", count, floor, "federate", "train", site, images, "--out", update, "--no-cache"
     )
-    timer.command("federate merge", 1, NOTHING, "federate", "merge", update, "--out", merged)
+    timer.quick_command("federate merge", "federate", "merge", update, "--out", merged, "--force")
     personal = "--personalize", images, "--no-cache"
     timer.command("federate apply", count, floor, "federate", "apply", site, merged, *personal)
     answer(timer, site, timer.generate(["door"], count, _SIZE), singly=200)
