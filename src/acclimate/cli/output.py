@@ -27,7 +27,6 @@ _FORMULA = re.compile(r"[\t\r\n]|\s*[=+@-]")
 # Some spreadsheets split at these, and csv doesn't quote them.
 _SEPARATOR = re.compile(r"[;\t\r]")
 _INNER_FORMULA = re.compile(r"(?<=[;\t\r\n])(?=\s*[=+@-])")
-_QUOTING = (csv.QUOTE_MINIMAL, csv.QUOTE_ALL)
 _NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?")
 
 
@@ -104,7 +103,8 @@ class RowWriter:
         first, self._begun = not self._begun, True
         if self._form == "csv":
             text = io.StringIO()
-            bare, quoted = (csv.writer(text, lineterminator="\n", quoting=each) for each in _QUOTING)
+            bare = csv.writer(text, lineterminator="\n")
+            quoted = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_ALL)
             for cells in [self._columns] * first + [_cells(row, self._columns) for row in rows]:
                 splits = any(isinstance(cell, str) and _SEPARATOR.search(cell) for cell in cells)
                 (quoted if splits else bare).writerow(cells)
