@@ -12,11 +12,13 @@ from things import tiny_vit
 
 from acclimate.bench.incremental import forgetting, ordered_classes, separation, task_sizes
 from acclimate.incremental import vit as blocks
+from acclimate.incremental.auto import Auto
 from acclimate.incremental.auto.moments import Moments
 from acclimate.incremental.auto.whitened import Whitened, shrinkage
 from acclimate.incremental.cache import Cache
 from acclimate.incremental.god import geometry
 from acclimate.incremental.groups import group, silhouette
+from acclimate.incremental.method import Task
 from acclimate.incremental.threshold import threshold
 
 quick = settings(max_examples=25, derandomize=True, deadline=None)
@@ -189,3 +191,11 @@ def test_the_protocol_and_its_figures(tmp_path):
     known, unknown = torch.arange(20.0), torch.tensor([3.0, 18.0, 18.5, 30.0])
     pairs = sum((k < u) + (k == u) / 2 for k in known.tolist() for u in unknown.tolist())
     assert separation(known, unknown) == {"auroc": pytest.approx(100 * pairs / 80), "fpr95": 50}
+
+
+def test_a_backbones_layer_with_an_output_for_each_class_is_no_head():
+    backbone, labels = tiny_vit(embed_dim=8), torch.arange(8)
+    images = torch.randn(8, 3, 32, 32, generator=draws())
+    method = Auto(backbone, torch.device("cpu"), {})
+    network = method.network(method.learn({}, Task(images.__getitem__, labels, 8, draws()))[0])
+    assert network.logits(images).argmax(1).equal(labels) and network.head_name is None

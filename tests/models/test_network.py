@@ -4,6 +4,7 @@ import pytest
 import timm
 import torch
 import torchvision
+import toys
 from torch import nn
 
 import acclimate
@@ -102,3 +103,23 @@ def test_adapters_share_weights_with_each_other_and_not_with_the_caller(batch):
     model.fc.weight.data.mul_(3)
     assert torch.equal(first.predict(batch), before)
     torch.testing.assert_close(acclimate.adapt(model).predict(batch), model(batch))
+
+
+@pytest.mark.parametrize("method", ["none", "auto"])
+def test_a_cpu_runs_a_large_batch_in_parts_with_the_same_logits(method, monkeypatch):
+    model, sizes = torch.nn.Sequential(toys.trained()), []
+    model.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    batches = toys.fog(toys.shuffled(192, 0)[0]).split(64)
+
+    def run():
+        adapter = acclimate.adapt(model, method, normalization=toys.NORMALIZATION)
+        logits = [adapter(batch) for batch in batches]
+        sizes.clear()
+        return torch.cat([*logits, adapter.predict(batches[0])])
+
+    whole = run()
+    assert sizes == [64]
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    monkeypatch.setattr("acclimate.models.network._PART_BYTES", 4 * 12 * toys.SIDE**2 * 4)
+    torch.testing.assert_close(run(), whole, atol=1e-4, rtol=1e-4)
+    assert sizes == [4] * 16

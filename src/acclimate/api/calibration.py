@@ -74,9 +74,8 @@ def _as_batch(part: Any) -> Labelled:
             "pair, or a DataLoader of either."
         )
     labels = None if labels is None else torch.as_tensor(labels)
-    if labels is None or (
-        labels.ndim >= 3 and labels.numel() > len(images)
-    ):  # A segmenter's masks aren't needed.
+    # A segmenter's masks aren't needed.
+    if labels is None or (labels.ndim >= 3 and labels.numel() > len(images)):
         return images, None
     if labels.numel() != len(images):
         raise AcclimateError(

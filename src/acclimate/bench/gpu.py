@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from acclimate import drift
 from acclimate.bench.cost import plain_pass, timed
+from acclimate.bench.machine import machine
 from acclimate.federated import training
 from acclimate.federated.auto import Auto
 from acclimate.federated.site import PROMPTS, Knowledge, SiteNetwork
@@ -20,6 +21,7 @@ from acclimate.incremental import method_named
 from acclimate.incremental.method import Task
 from acclimate.models.clip_towers import ImageTower, TextTower
 from acclimate.models.network import Network
+from acclimate.models.precision import is_mixed
 
 ROWS = 7
 
@@ -70,6 +72,12 @@ class Result(NamedTuple):
     milliseconds: float
     passes: float
     aim: float | None = None
+
+
+def setup(device: torch.device) -> dict[str, Any]:
+    """What the figures are measured on, as JSON."""
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    return {"name": name, "precision": "bfloat16" if is_mixed(device) else "float32"} | machine(device)
 
 
 class Benchmark:

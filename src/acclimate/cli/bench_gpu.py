@@ -18,18 +18,13 @@ def gpu(
     as_json: options.AsJson = False,
 ) -> None:
     """Time adapting, learning and a site's steps on a GPU. It needs no data and no weights."""
-    import torch
-
     from acclimate.bench import gpu as bench
-    from acclimate.bench.machine import machine
     from acclimate.models.network import resolve_device
-    from acclimate.models.precision import is_mixed
 
     place = resolve_device(device)
     if place.type == "cpu" and device == "auto":
         raise AcclimateError("There is no CUDA GPU here. To time the CPU instead, pass --device cpu.")
-    name = torch.cuda.get_device_name(place) if place.type == "cuda" else place.type
-    setup = {"name": name, "precision": "bfloat16" if is_mixed(place) else "float32"}
+    setup = bench.setup(place)
     sizes, results = bench.SMALL if small else bench.FULL, []
     with progress_bar("Timing", bench.ROWS) as advance:
         for result in bench.Benchmark(sizes, place, batch_size=batch_size, steps=steps, seed=seed).run():
@@ -37,11 +32,11 @@ def gpu(
             advance(1)
     if as_json:
         stated = {"batch_size": batch_size, "steps": steps, "small": small, "seed": seed}
-        show_json({"setup": setup | stated | machine(place), "results": [each._asdict() for each in results]})
+        show_json({"setup": setup | stated, "results": [each._asdict() for each in results]})
         return
     rows = [
         [job, step, network, f"{milliseconds:.1f}", f"{passes:.2f}", f"≤ {aim:g}" if aim else ""]
         for job, step, network, milliseconds, passes, aim in results
     ]
     show_table([["job", "step", "network", "ms a batch", "passes", "aim"], *rows], names=3)
-    say(f"On {name}, in {setup['precision']}, at batch size {batch_size}. A pass is eager float32 inference.")
+    say(f"On {setup['name']}, in {setup['precision']}. A pass is eager float32 inference.")

@@ -4,7 +4,7 @@ A step costs one pass of the text tower however many images it sees, so each ste
 leaves nothing to chance: the same images give the same prompt.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -55,12 +55,6 @@ def fit(
             prompt.detach().renorm_(2, 0, longest)
             progress(1)
     return prompt.detach().cpu()
-
-
-def average(prompts: Sequence[Tensor], images: Sequence[int]) -> Tensor:
-    """Σ nᵢ·Pᵢ / Σ nᵢ. It is summed in double precision, so that the order of arrival does not show."""
-    weights = torch.tensor(images, dtype=torch.float64)
-    return (torch.tensordot(weights, torch.stack(list(prompts)).double(), 1) / weights.sum()).float()
 
 
 def loss(classes: Tensor, features: Tensor, labels: Tensor) -> Tensor:

@@ -77,6 +77,14 @@ class Classifier(nn.Module):
             return self.top(self.trunk(images))
 
 
+class _Headless(Network):
+    """No linear layer gives a `Classifier`'s logits, though one in its backbone may be just as wide."""
+
+    @property
+    def head_name(self) -> None:
+        return None
+
+
 class Method(Generic[S]):
     """Classes are known by position. New ones come after the old."""
 
@@ -103,7 +111,7 @@ class Method(Generic[S]):
 
     def network(self, state: State) -> Network:
         """The model that `state` stands for."""
-        return Network(self.classifier(state), device=self.device)
+        return _Headless(self.classifier(state), device=self.device)
 
 
 @torch.no_grad()

@@ -45,7 +45,7 @@ class Lora(NamedTuple):
 
     def weight(self, index: int, block: Any, scale: float) -> Tensor:
         """The qkv weights of `block` with pair `index` merged in, which costs as much as `rank` tokens."""
-        own = block.attn.qkv.weight
+        own = block.attn.qkv.weight.to(self.up.dtype)
         return torch.baddbmm(
             own.unflatten(0, (3, -1)), self.up[index], self.down[index], alpha=scale
         ).flatten(0, 1)
@@ -54,8 +54,11 @@ class Lora(NamedTuple):
 def merged(vit: Any, lora: Lora | None, scale: float, device: torch.device) -> Any:
     """A copy of `vit` on `device`, with `lora` in the weights of its first blocks. `vit` is left alone."""
     twin: Any = weights.share(vit)
-    for index, block in enumerate(twin.blocks[: len(lora.down)] if lora else []):
-        block.attn.qkv.weight = fixed(lora.weight(index, block, scale) if lora else block.attn.qkv.weight)
+    if lora:
+        # Streams know their model by its weights, so the last bit must not depend on the machine.
+        precise = Lora(*(each.double() for each in lora))
+        for index, block in enumerate(twin.blocks[: len(lora.down)]):
+            block.attn.qkv.weight = fixed(precise.weight(index, block, scale).float())
     return placed(twin, device)
 
 

@@ -92,7 +92,7 @@ def _locate(name: str) -> tuple[Path, HubRevision | None]:
         raise AcclimateError(f"'{name}' is neither a folder with an {_CONFIG} nor a hub name. {_REMEDY}")
     try:
         folder = hub.fetch(match[1], match[2], _CONFIG).parent
-    except AcclimateError as error:
+    except hub.Unavailable as error:
         raise AcclimateError(
             f"'{name}' is not a folder, and no {_CONFIG} of that name is in the cache or to be had from the "
             f"Hugging Face hub. Check the name and the network. {_REMEDY}"

@@ -107,12 +107,12 @@ class Network:
     @torch.no_grad()
     def _mix(self, pair: Tensor) -> None:
         """Turn mixed precision on, unless the network uses an operator that has no bfloat16."""
-        if self.traced.head is not None:
+        if self.head_name is not None:
             precision.keep_full(self.head)
         self._mixed = True
         try:
             self._run(pair)
-        except (RuntimeError, TypeError):
+        except (RuntimeError, TypeError, IndexError):
             self._mixed = False
 
     def _run(self, batch: Tensor) -> Tensor:
