@@ -194,14 +194,14 @@ def test_a_segmenters_frames_get_their_own_treatments(file):
     state, parts = adapter.state_dict(), adapter._frames
     state["frames.trials.gains"][:] = torch.tensor([10, 1, 10, 1, 10, -1])
     for frames, shift in zip(looks(scenes), (0, 0.4, 2, 2), strict=True):
-        near = parts._memory.look(parts._look(frames)).weights[:-1].amax(0) > 0.5
+        near = parts._memory.look(parts._look(frames)[0]).weights[:-1].amax(0) > 0.5
         state["frames.trials.shifts"][near] = 10 * torch.tensor([1.0, shift, shift])
     for name, factor in (("0.1", 0.3), ("1.1", 0.6), ("1.2", 0.8)):
         sums = state[f"frames.shifts.sums.{name}"].copy_(state["frames.shifts.sums.0.2"])
         sums[:, 1:] *= factor
     adapter.load_state_dict(state)
     frames, parts = torch.cat([*looks(scenes), torch.zeros(1, 3, 32, 48)]), adapter._frames
-    view = parts._memory.look(parts._look(frames))
+    view = parts._memory.look(parts._look(frames)[0])
     exposed, level = parts._trials.treatments(view, exposure(frames, toys.NORMALIZATION))
     grainy = (smooth_grain(frames) != frames).flatten(1).any(1)
     assert set(level.tolist()) == {0, 1, 2}
