@@ -70,7 +70,7 @@ def test_every_part_has_a_layer():
     assert {path.relative_to(ROOT).parts[0].removesuffix(".py") for path in ROOT.rglob("*.py")} == {*ALLOWED}
 
 
-@pytest.mark.parametrize("part", ALLOWED)
+@pytest.mark.parametrize("part", sorted(ALLOWED))
 def test_imports_point_down(part):
     allowed = ALLOWED[part] | {part, "__version__"}
     if part in EDGES:

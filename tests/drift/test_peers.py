@@ -11,7 +11,9 @@ import toys
 from torch import nn
 
 import acclimate
+from acclimate.drift.calibration import calibrate
 from acclimate.images.views import augment
+from acclimate.models.network import Network
 
 SGD = {"optimizer": "sgd", "lr": 0.05, "normalization": toys.NORMALIZATION}
 
@@ -131,3 +133,14 @@ def test_cotta(batches, confidence):
             trailing.data = (trailing.data + value.data) / 2
             value.data = torch.where(torch.rand(value.shape, generator=draws) < 0.2, origin.data, value.data)
         agree(adapter(batch), target)
+
+
+def test_fisher_weights_of_large_images_are_summed_in_parts(monkeypatch):
+    """Without BatchNorm no image depends on another, so the parts must give the whole batch's."""
+    batches = [toys.shuffled(50, 0)]
+    whole = calibrate(Network(toys.untrained(toys.PixelNorm)), batches)
+    monkeypatch.setattr("acclimate.drift.calibration._LARGEST_OUTPUT", 1)
+    sizes, network = [], Network(toys.untrained(toys.PixelNorm))
+    network.module.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    torch.testing.assert_close(calibrate(network, batches), whole)
+    assert sizes[-3:] == [17, 17, 16]

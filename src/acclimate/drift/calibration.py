@@ -1,5 +1,6 @@
 """Sum up source images in a few tensors that methods can start from. No image or embedding is kept."""
 
+import math
 from collections.abc import Iterable
 
 import torch
@@ -14,7 +15,10 @@ from acclimate.models import precision
 from acclimate.models.network import Network, Output
 from acclimate.models.state import prefixed
 
-_FISHER_BATCH = 64  # bounds the memory of the backward pass
+_FISHER_BATCH = 64
+# A backward pass holds every layer's output, so it takes a part of the batch if the largest is above this.
+_LARGEST_OUTPUT = 2**26  # bytes
+_LEAST_PART = 16  # images, whose statistics BatchNorm can still go by
 
 
 def calibrate(
@@ -108,11 +112,16 @@ class _Summary:
     @torch.enable_grad()
     def _add_fisher(self, images: Tensor) -> None:
         """EATA's weights: the squared gradient of the batch's cross-entropy to its own predictions."""
-        logits = follow(self._probe, images, remember=False)
-        loss = F.cross_entropy(logits, logits.argmax(1))
-        gradients = torch.autograd.grad(loss, list(self._norms.values()), materialize_grads=True)
-        for total, gradient in zip(self._fisher.values(), gradients, strict=True):
-            total += gradient.square()
+        count = min(
+            math.ceil(images.numel() * self._probe.traced.swell / _LARGEST_OUTPUT), len(images) // _LEAST_PART
+        )
+        gradients = []
+        for part in images.tensor_split(max(count, 1)):
+            logits = follow(self._probe, part, remember=False)
+            loss = F.cross_entropy(logits, logits.argmax(1)) * (len(part) / len(images))
+            gradients.append(torch.autograd.grad(loss, list(self._norms.values()), materialize_grads=True))
+        for total, *parts in zip(self._fisher.values(), *gradients, strict=True):
+            total += torch.stack(parts).sum(0).square()
         self._fisher_batches += 1
 
     def tensors(self) -> dict[str, Tensor]:

@@ -90,6 +90,6 @@ def _settled(module: nn.Module, size: Size) -> nn.Module:
         layer.momentum = 1
         layer.reset_parameters()  # timm starts some scales at zero.
     if layers:
-        pixels = np.stack([scene(size, number) for number in range(_SETTLING_IMAGES)])
+        pixels = np.stack([np.asarray(scene(size, number)) for number in range(_SETTLING_IMAGES)])
         module.train()(torch.from_numpy(pixels).permute(0, 3, 1, 2) / 127.5 - 1)
     return module.eval()

@@ -58,7 +58,7 @@ class God(Method[GodSettings]):
         held = torch.ones_like(task.labels, dtype=torch.bool) if lone else task.hold_out()
         frame = geometry.anchors(len(classes), self._vit.num_features, task.generator).to(self.device)
         views, cache = Views(task, self.settings.view_count), Cache(self.settings.cache_mb)
-        head = None
+        before, head = state, None
         if not state:
             state = self._start(task.generator)
             state, head = self._train(
@@ -72,7 +72,7 @@ class God(Method[GodSettings]):
         if head is None:
             state, head = self._train(state, task, frame, held, tokens, first=False)
         state, alone = self._add_expert(state, task, frame, head, tokens)
-        if not all(value.isfinite().all() for value in state.values()):
+        if not all(value.isfinite().all() for name, value in state.items() if value is not before.get(name)):
             raise AcclimateError(
                 "Training gave a non-finite value. Lower the setting lr, or check the backbone."
             )
@@ -185,4 +185,5 @@ class God(Method[GodSettings]):
 
 
 def _experts(state: State) -> list[Expert]:
-    return [Expert(**tensors) for tensors in takewhile(bool, (part(state, f"task{n}") for n in count()))]
+    numbers = takewhile(lambda number: f"task{number}.frame" in state, count())
+    return [Expert(*(state[f"task{number}.{name}"] for name in Expert._fields)) for number in numbers]
