@@ -29,9 +29,9 @@ FORKS.set_forkserver_preload(
 
 # A forked process can't import this module, so it gets its work as source.
 SERVE = """
-import os
+import sys
 from acclimate.cli import app
-os.dup2(ready.fileno(), 1)
+sys.stdout = open(ready.fileno(), "w", closefd=False)
 app(words)
 """
 

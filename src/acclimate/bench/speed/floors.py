@@ -27,15 +27,14 @@ NOTHING = Floor("", 0)
 
 
 def inference(model: Model, images: int = BATCH) -> Floor:
-    """One pass, on tensors that are ready: so many `images` at once, or a batch of `predict`."""
+    """The quickest pass, on tensors that are ready: so many `images` at once, or a batch of `predict`."""
     batch_size = min(images, BATCH)
     shape = (batch_size, model.preprocessing.channels, *model.preprocessing.size)
     run, batch = plain_pass(model.network), torch.randn(shape, device=model.network.device)
-    timed(run, batch[:8])
     times: list[float] = []
-    while sum(times) < _SAMPLE_SECONDS:
+    while len(times) < 2 or sum(times) < _SAMPLE_SECONDS:
         times.append(timed(run, batch)[1])
-    return Floor("inference", sorted(times)[(len(times) - 1) // 2] / batch_size)
+    return Floor("inference", min(times) / batch_size)
 
 
 def decoding(files: Sequence[Path]) -> Floor:
