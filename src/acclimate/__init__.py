@@ -1,4 +1,4 @@
-"""Keeps a deployed vision model accurate while its images drift."""
+"""Keeps a deployed vision model accurate while its images, classes and sites change."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

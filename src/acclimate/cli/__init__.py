@@ -58,7 +58,7 @@ def _root(
         bool, typer.Option("--version", callback=_show_version, help="Show the version.")
     ] = False,
 ) -> None:
-    """Keep a deployed vision model accurate while its images drift."""
+    """Keep a deployed vision model accurate while its images, classes and sites change."""
 
 
 def main() -> None:

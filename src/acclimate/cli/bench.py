@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from acclimate.bench.drift import Entry
     from acclimate.bench.streams import Plan
 
-app = typer.Typer(no_args_is_help=True, help="Measure methods side by side on labelled images.")
+app = typer.Typer(no_args_is_help=True, help="Measure the accuracy and speed of methods and features.")
 
 _COLUMNS = {
     "error": "error %",

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from acclimate.cli.console import SOME_FAILED, show_facts, show_json
+from acclimate.report.text import counted
 
 SiteFolder = Annotated[Path, typer.Argument(metavar="SITE", help="A site's folder.")]
 Images = Annotated[
@@ -25,8 +26,9 @@ Cache = Annotated[bool, typer.Option(help="Keep image embeddings for later round
 
 def image_facts(images: Mapping[str, Any]) -> list[tuple[str, object]]:
     """The lines for what `Examples.to_dict` gave."""
+    classes = counted(images["classes_seen"], "class")
     facts: list[tuple[str, object]] = [
-        ("Images", "{images:,} in {classes_seen:,} classes, {embedded:,} newly embedded".format(**images))
+        ("Images", "{images:,} in {0}, {embedded:,} newly embedded".format(classes, **images))
     ]
     if images["unlabelled"]:
         facts.append(

@@ -13,6 +13,7 @@ from acclimate.cli.console import SOME_FAILED, progress_bar, say, show_facts, sh
 from acclimate.cli.folders import show_folder
 from acclimate.cli.process import import_torch
 from acclimate.incremental import METHODS
+from acclimate.report.text import counted
 
 if TYPE_CHECKING:
     from acclimate.api.learning.lesson import Lesson
@@ -134,7 +135,7 @@ def unknowns(
     else:
         facts = [("Images", f"{found.images:,}, of which {found.unknown:,} are unknown")]
         facts += [("Failed", f"{row.path}: {row.error}") for row in found.failures[:_SHOWN_FAILURES]]
-        facts += [(each.name, f"{each.images:,} images, nearest to {each.nearest}") for each in found.groups]
+        facts += [(each.name, f"{counted(each.images)}, nearest to {each.nearest}") for each in found.groups]
         show_facts([*facts, *([("Sheet", found.sheet)] if found.sheet else [])])
         if found.groups:
             say("Rename the folders after their classes, remove strays, and pass them to `learn`.")
@@ -171,7 +172,7 @@ def _show_lesson(lesson: "Lesson", model: Path, classes: int) -> None:
     facts = [
         (
             "Model",
-            f"{model}, {classes:,} class{'es' * (classes != 1)}{'' if lesson.classes else ', unchanged'}",
+            f"{model}, {counted(classes, 'class')}{'' if lesson.classes else ', unchanged'}",
         )
     ]
     if lesson.accuracy is not None:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from acclimate.api.learning.record import Learnt
 from acclimate.api.sites.record import SiteRecord
 from acclimate.images.preprocess import Preprocessing
+from acclimate.report.text import counted
 
 if TYPE_CHECKING:
     from acclimate.api.summary import Summary
@@ -32,7 +33,7 @@ def run_facts(summary: "Summary") -> Facts:
     if "miou" in totals:
         facts += _mask_facts(totals, summary.bad_mask_example)
     if totals["unknown"] is not None:
-        facts.append(("Unknown", f"{totals['unknown']:,} images ({totals['unknown_rate']:.1%})"))
+        facts.append(("Unknown", f"{counted(totals['unknown'])} ({totals['unknown_rate']:.1%})"))
     if summary.unmatched:
         unmatched = f"{summary.unmatched:,} labels name no class, such as '{summary.unmatched_example}'"
         facts.append(("Not scored", unmatched))
@@ -43,7 +44,7 @@ def run_facts(summary: "Summary") -> Facts:
 
 def stream_line(totals: Mapping[str, Any]) -> str:
     """How one of a run's several streams did."""
-    parts = [f"{totals['images']:,} images"]
+    parts = [counted(totals["images"])]
     if totals["failed"]:
         parts.append(f"{totals['failed']:,} failed")
     for title, score in (("accuracy", "accuracy"), ("mIoU", "miou")):
@@ -105,7 +106,7 @@ def _mask_facts(totals: Mapping[str, Any], problem: str | None) -> Facts:
             ("Not scored", "every pixel of the true masks is ignored, or has a value that is no class")
         )
     if problem:
-        facts.append(("Not scored", f"{totals['bad_masks']:,} images. {problem}"))
+        facts.append(("Not scored", f"{counted(totals['bad_masks'])}. {problem}"))
     return facts
 
 
