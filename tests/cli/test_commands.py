@@ -15,6 +15,7 @@ import pytest
 
 from acclimate.cli.output import RowWriter
 from acclimate.drift.norm import Norm
+from acclimate.store import Folder
 
 FIELDS = ["path", "label", "confidence", "unknown", "unknown_score", "error"]
 
@@ -198,3 +199,33 @@ def test_a_real_model_scores_real_class_folders(cli, real_model, real_data):
     folder = real_data("cifar100") / "test" / "sunflower"
     summary = json.loads(cli("predict", real_model, folder, "--json").stdout)
     assert summary["labelled"] == 50 and summary["accuracy"] > 0.6
+
+
+def test_rows_reach_the_disk_before_a_state_that_has_learnt_them(cli, timm_folder, photos, monkeypatch):
+    synced, saves, sync, write = [0], [], os.fsync, Folder.write
+
+    def noting_sync(descriptor):
+        if Path("rows.csv").exists() and os.path.samestat(os.fstat(descriptor), Path("rows.csv").stat()):
+            synced[0] = Path("rows.csv").read_text().count("\n") - 1
+        sync(descriptor)
+
+    def noting_write(folder, kind, meta, *rest):
+        saves.append((meta["images"], synced[0]))
+        return write(folder, kind, meta, *rest)
+
+    monkeypatch.setattr(os, "fsync", noting_sync)
+    monkeypatch.setattr(Folder, "write", noting_write)
+    cli(
+        "adapt",
+        timm_folder,
+        photos,
+        "--state",
+        "s",
+        "--out",
+        "rows.csv",
+        "--batch-size",
+        5,
+        "--save-every",
+        0,
+    )
+    assert saves == [(5, 5), (10, 10), (12, 12)]

@@ -57,6 +57,8 @@ class Stream:
         # JSON that the caller wants saved in one write with the state, such as how far it has got.
         self.notes: dict[str, Any] = {}
         self._saved_notes: dict[str, Any] = {}
+        # What has to reach the disk before the state does, such as the rows of the images that it has learnt.
+        self.before_save: Callable[[], object] = lambda: None
         self._tolerance = _new_tolerance(model)
 
     @classmethod
@@ -183,6 +185,7 @@ class Stream:
         adapter = self.adapter
         if self._folder is None or (adapter.images, self.notes) == (self._saved_images, self._saved_notes):
             return
+        self.before_save()
         card = StreamCard(
             model=identity(self.model),
             method=adapter.method,

@@ -76,9 +76,7 @@ def drift(
     as_json: options.AsJson = False,
 ) -> None:
     """Run methods over drifting streams. Prints error or mIoU, cost and memory, and saves JSON and a plot."""
-    for path in (out / "drift.json", out / "drift.png"):
-        if path.exists() and not force:
-            raise AcclimateError(f"'{path}' exists. Name another --out, or replace it with --force.")
+    options.refuse_existing(out / "drift.json", out / "drift.png", force=force)
 
     from acclimate.api.loading import load
     from acclimate.bench import drift as bench

@@ -10,7 +10,7 @@ import typer
 from acclimate.api.sites import record as defaults
 from acclimate.cli import federate_options as shared
 from acclimate.cli import options
-from acclimate.cli.console import plain, progress_bar, say, show_json
+from acclimate.cli.console import progress_bar, say, show_json, show_table
 from acclimate.errors import AcclimateError
 from acclimate.store import atomic_write
 
@@ -48,8 +48,7 @@ def federated(
 ) -> None:
     """Compare prompts and methods at simulated sites. Prints accuracies with intervals, and saves JSON."""
     file = out / "federated.json"
-    if file.exists() and not force:
-        raise AcclimateError(f"'{file}' exists. Name another --out, or replace it with --force.")
+    options.refuse_existing(file, force=force)
     if not 1e-6 <= alpha <= 1e6:
         raise AcclimateError(f"--alpha is {alpha}. Use a number from 1e-6 to 1e6.")
 
@@ -96,16 +95,10 @@ def federated(
 
 def _show(title: str, tables: Mapping[str, Any]) -> None:
     lines = tables["accuracy"] | tables["differences"]
-    rows = [["", *map(plain, lines["auto"]), "95 % interval"]]
+    rows = [["", *lines["auto"], "95 % interval"]]
     for name, figures in lines.items():
         values = ("" if each is None else f"{each['value']:.1f}" for each in figures.values())
         mean = figures["mean"]
         rows.append([name, *values, "{low:.1f} to {high:.1f}".format(**mean) if mean else ""])
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     print(title)
-    for name, *cells in rows:
-        print(
-            name.ljust(first),
-            *(cell.rjust(width) for cell, width in zip(cells, widths, strict=True)),
-            sep="  ",
-        )
+    show_table(rows, names=1)

@@ -51,9 +51,7 @@ def incremental(
     """Learn a data set task by task. Prints accuracy, rejection and cost, and saves JSON and a plot."""
     require("sklearn", extra="bench", purpose="This benchmark")
     figures, picture = out / "incremental.json", out / "incremental.png"
-    for path in (figures, picture):
-        if path.exists() and not force:
-            raise AcclimateError(f"'{path}' exists. Name another --out, or replace it with --force.")
+    options.refuse_existing(figures, picture, force=force)
     if not all(each.strip().isdecimal() for each in tasks.split(",")):
         raise AcclimateError(
             f"--tasks '{tasks}' is not valid. Write a count such as 10, or sizes such as 3,1,3."

@@ -11,7 +11,6 @@ import typer
 from acclimate.bench.speed import CASES
 from acclimate.cli import options
 from acclimate.cli.console import progress_bar, say, show_json, show_table
-from acclimate.errors import AcclimateError
 from acclimate.store import atomic_write
 
 _COLUMNS = {
@@ -46,8 +45,7 @@ def speed(
     from acclimate.bench import speed as bench
 
     file, cases = out / "speed.json", list(dict.fromkeys(case or CASES))
-    if file.exists() and not force:
-        raise AcclimateError(f"'{file}' exists. Name another --out, or replace it with --force.")
+    options.refuse_existing(file, force=force)
     bench.check(cases)
 
     from acclimate.bench.machine import machine

@@ -39,6 +39,13 @@ _NOT_SETTINGS = {"self", "network", "method", "seed", "normalization", "calibrat
 _NOT_SETTINGS |= {"state_dir", "save_every", "read_only"}
 
 
+def refuse_existing(*results: Path, force: bool) -> None:
+    """Keep a benchmark from replacing an earlier one's results."""
+    for path in results:
+        if path.exists() and not force:
+            raise AcclimateError(f"'{path}' exists. Name another --out, or replace it with --force.")
+
+
 def parse_settings(pairs: list[str] | None) -> dict[str, str]:
     """Split each NAME=VALUE. The method itself checks the names and converts the values."""
     settings = {}

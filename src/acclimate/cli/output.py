@@ -116,6 +116,11 @@ class RowWriter:
         else:
             self._put(('{"rows": [\n' if first else ",\n") + ",\n".join(lines))
 
+    def sync(self) -> None:
+        """Put a file's rows on the disk."""
+        if self._growing is not None:
+            self._growing.sync()
+
     def finish(self, summary: dict[str, Any]) -> None:
         """End the "json" format's object with the summary's fields."""
         self._put("\n], " + json.dumps(summary).removeprefix("{") + "\n")

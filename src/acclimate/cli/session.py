@@ -75,6 +75,8 @@ class Run:
             RowWriter(self.out, self._format, self._fields, force=self.force) as writer,
             progress_bar(title, self._total, hidden=self.out is None and sys.stdout.isatty()) as advance,
         ):
+            if stream:
+                stream.before_save = writer.sync
             for rows in batches:
                 writer.write([write_mask(row) for row in rows] if write_mask else rows)
                 summary.add(rows)

@@ -35,12 +35,18 @@ class GrowingFile:
         self.size += len(data)
         changes.note()
 
+    def sync(self) -> None:
+        """Put what has been appended on the disk."""
+        if self._file is not None and not self._file.closed:
+            with writing(self.path):
+                os.fsync(self._file.fileno())
+
     def finish(self, *, rename: bool = True) -> None:
         """Put the content on the disk, and with `rename` in the place of an earlier file."""
         if self._file is None or self.place is None:
             return
+        self.sync()
         with writing(self.path):
-            os.fsync(self._file.fileno())
             self._file.close()
             if rename and self.place != self.path:
                 self.place.replace(self._target)
