@@ -8,7 +8,7 @@ UNRUN = {
     r"^(\w+=\S+ )*pytest ": "It runs other tests.",
     r"^ray start | --ray ": "It names another machine. tests/cli/test_cluster.py starts its own.",
     r"^acclimate federate (serve|join) ": "It waits for other machines. tests/federated runs both.",
-    r"acclimate bench .*\b(MODEL|DATA|camvid|caltech101)\b": "It takes minutes, on real data.",
+    r"acclimate bench .*\b(MODEL|DATA|camvid|caltech101|cifar100)\b": "It takes minutes, on real data.",
     r"^acclimate bench (speed|gpu)\b": "It takes minutes, on full-size models.",
     r"^python examples/train_segmenter.py ": "It trains for minutes. stock.py takes one step with it.",
 }
