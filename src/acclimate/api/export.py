@@ -47,10 +47,15 @@ class Folded(NamedTuple):
     folder: Path | None
 
 
-def check_target(path: Path, *, force: bool) -> None:
-    """Refuse now what would fail, or do harm, once the graph is made."""
+def require_exporter() -> None:
+    """Refuse to go on without the libraries that write and check an export."""
     for module in ("onnx", "onnx_ir", "onnxscript", "onnxruntime"):
         require(module, extra="export", purpose="Exporting")
+
+
+def check_target(path: Path, *, force: bool) -> None:
+    """Refuse now what would fail, or do harm, once the graph is made."""
+    require_exporter()
     if path.suffix.lower() != ".onnx" or (path.exists() and not path.is_file()):
         raise AcclimateError(f"'{path}' can't take the export. Name a file that ends in .onnx.")
     if os.path.lexists(path) and not force:

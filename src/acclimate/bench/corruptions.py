@@ -30,9 +30,14 @@ _MIN_SIDE = 32
 _OWN_GENERATOR = ("impulse_noise", "glass_blur")
 
 
+def require_corruptions() -> None:
+    """Refuse to go on without the library that generates them."""
+    require("imagecorruptions", extra="bench", purpose="Generating corruptions")
+
+
 def check_can_corrupt(size: tuple[int, int]) -> None:
     """Refuse now if images of this (height, width) can't be corrupted here."""
-    require("imagecorruptions", extra="bench", purpose="Generating corruptions")
+    require_corruptions()
     if min(size) < _MIN_SIDE:
         raise AcclimateError(
             f"Corruptions need images of {_MIN_SIDE} px or more, and this model takes {size[0]}×{size[1]}. "

@@ -19,11 +19,10 @@ from acclimate.api.sites.record import Recipe
 from acclimate.api.sites.simulation import federate
 from acclimate.api.sites.state import SiteState, checked_classes
 from acclimate.bench import federated_data as data
-from acclimate.bench.corruptions import check_can_corrupt
+from acclimate.bench.corruptions import check_can_corrupt, require_corruptions
 from acclimate.bench.federated_data import Indices, Picture
 from acclimate.bench.federated_scores import Scores
 from acclimate.errors import AcclimateError
-from acclimate.extras import require
 from acclimate.federated import cote
 from acclimate.federated.auto import AutoSettings, Weigher
 from acclimate.federated.cote import CoteSettings
@@ -67,7 +66,7 @@ class Benchmark:
     """Making one reads no pixels. `steps` is how far `run` will move its progress bar."""
 
     def __init__(self, folder: Path, further: Sequence[Path], setup: Setup) -> None:
-        require("imagecorruptions", extra="bench", purpose="Generating corruptions")
+        require_corruptions()
         self.setup = setup
         split = (folder / "train").is_dir() and (folder / "test").is_dir()
         train, test = (folder / "train", folder / "test") if split else (folder, folder)

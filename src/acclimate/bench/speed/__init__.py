@@ -5,35 +5,44 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from acclimate.errors import AcclimateError
-from acclimate.extras import require
 
 if TYPE_CHECKING:
     from acclimate.bench.speed.timer import Timer
 
-_SERVER = ("fastapi", "server")
-# Each case is the function of that name in a module, and needs these (package, extra) pairs.
+# Each case is the function of that name in a module, and needs these extras.
 CASES = {
     "script": ("comparison", ()),
-    "upkeep": ("answering", (("onnxruntime", "export"),)),
-    "photos": ("answering", (_SERVER,)),
-    "large": ("answering", (_SERVER,)),
-    "small": ("answering", (_SERVER,)),
-    "convnext": ("answering", (_SERVER,)),
-    "vit": ("answering", (_SERVER, ("transformers", "transformers"))),
-    "video": ("answering", (_SERVER, ("av", "video"))),
-    "classes": ("training", (_SERVER,)),
+    "upkeep": ("answering", ("export",)),
+    "photos": ("answering", ("server",)),
+    "large": ("answering", ("server",)),
+    "small": ("answering", ("server",)),
+    "convnext": ("answering", ("server",)),
+    "vit": ("answering", ("server", "transformers")),
+    "video": ("answering", ("server", "video")),
+    "classes": ("training", ("server",)),
     "tasks": ("training", ()),
-    "sites": ("training", (_SERVER,)),
+    "sites": ("training", ("server",)),
 }
 
 
 def check(cases: Sequence[str]) -> None:
     """Refuse now a case that could not run."""
+    from acclimate.api.export import require_exporter
+    from acclimate.images.video import require_decoder
+    from acclimate.models.from_transformers import require_library
+    from acclimate.server.settings import require_server
+
+    checks = {
+        "export": require_exporter,
+        "server": require_server,
+        "transformers": require_library,
+        "video": require_decoder,
+    }
     for name in cases:
         if name not in CASES:
             raise AcclimateError(f"There is no case {name!r}. Choose from {', '.join(CASES)}.")
-        for package, extra in CASES[name][1]:
-            require(package, extra=extra, purpose=f"The case '{name}'")
+        for extra in CASES[name][1]:
+            checks[extra]()
 
 
 def run(name: str, timer: "Timer") -> None:

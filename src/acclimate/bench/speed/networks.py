@@ -9,6 +9,7 @@ import timm
 import torch
 from safetensors.torch import save_file
 from torch import nn
+from torch.optim.swa_utils import update_bn
 
 from acclimate.api.creation import init
 from acclimate.bench.speed.pictures import Size, scene
@@ -82,14 +83,12 @@ def small_clip(folder: Path) -> Path:
     return folder
 
 
-@torch.no_grad()
 def _settled(module: nn.Module, size: Size) -> nn.Module:
     """With the BatchNorm statistics of generated images, as training would leave them."""
     layers = [layer for layer in module.modules() if isinstance(layer, nn.BatchNorm2d)]
     for layer in layers:
-        layer.momentum = 1
         layer.reset_parameters()  # timm starts some scales at zero.
     if layers:
         pixels = np.stack([np.asarray(scene(size, number)) for number in range(_SETTLING_IMAGES)])
-        module.train()(torch.from_numpy(pixels).permute(0, 3, 1, 2) / 127.5 - 1)
+        update_bn([torch.from_numpy(pixels).permute(0, 3, 1, 2) / 127.5 - 1], module)
     return module.eval()

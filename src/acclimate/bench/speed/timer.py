@@ -16,7 +16,7 @@ from acclimate.api.loading import load
 from acclimate.api.model import Model
 from acclimate.bench.cameras import serving
 from acclimate.bench.speed import pictures
-from acclimate.bench.speed.floors import NOTHING, Floor
+from acclimate.bench.speed.floors import Floor
 from acclimate.errors import AcclimateError
 
 T = TypeVar("T")
@@ -76,7 +76,7 @@ class Timer:
         seconds, peak = runs[len(runs) // 2]
         self.note(feature, "command", 1, seconds, peak_mb=peak)
 
-    def http(self, model: Path, files: Sequence[Path], floor: Floor = NOTHING) -> None:
+    def http(self, model: Path, files: Sequence[Path], floor: Floor) -> None:
         """Time one camera that sends `files` one by one, once the server has answered a first."""
         frames = [file.read_bytes() for file in files]
         with serving([os.fspath(model), "--device", str(self.device)]) as cameras:
