@@ -51,6 +51,22 @@ def untrained(norm=nn.BatchNorm2d, outputs=8, seed=0):
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(20, outputs)).eval()
 
 
+class Block(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.norm, self.mix = PixelNorm(width), nn.Conv2d(width, width, 3, padding=1)
+
+    def forward(self, maps):
+        return maps + self.mix(self.norm(maps)).relu()
+
+
+def residual():
+    """An untrained network of residual blocks with LayerNorm."""
+    torch.manual_seed(0)
+    ends = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(6, 8)
+    return nn.Sequential(nn.Conv2d(3, 6, 2, 2), *(Block(6) for _ in range(4)), *ends).eval()
+
+
 @functools.cache
 def trained(classes=UPRIGHT, norm=nn.BatchNorm2d):
     """A network that is nearly always right on clean stripes. Tests must leave it as it is."""

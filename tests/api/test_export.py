@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -18,8 +19,7 @@ import acclimate
 from acclimate import AcclimateError, Learner, drift, extras
 from acclimate.api import export_graph
 from acclimate.api.loading import assemble
-from acclimate.drift.auto.dense.looks import exposure, smooth_grain
-from acclimate.drift.auto.signature import signature
+from acclimate.drift.calibration import calibrate
 from acclimate.models.origin import Architecture, Source
 
 slow = pytest.mark.slow
@@ -167,46 +167,23 @@ def test_auto_corrects_each_image_by_its_look_and_goes_on_as_before(file):
 
 
 @slow
-def test_autos_filters_are_chosen_for_each_image(file):
-    stream = wrap(toys.untrained(toys.PixelNorm), (15, 13)).stream()
-    images = torch.cat(looks(toys.shuffled(8, 0)[0][..., :15, :13]))
-    for batch in images.split(8):
-        stream.adapter.step(batch)
-    # Trials that favour other filters in each slot.
-    state = stream.adapter.state_dict()
-    sums = state["filters.sums"].zero_().unflatten(1, (3, -1))
-    signs = torch.randn(sums.shape[:2], generator=torch.Generator().manual_seed(1)).sign()
-    sums[..., 0], sums[..., 1], sums[..., 2] = 50, 50 * signs, 50
-    stream.adapter.load_state_dict(state)
-    view = stream.adapter._memory.look(signature(images, toys.NORMALIZATION))
-    on = stream.adapter._filters.evidence(view) > 1
-    assert on.any(0).all() and not on.all(0).any()
+@pytest.mark.parametrize("kind", ["batchnorm", "blocks", "segmenter"])
+def test_each_of_autos_candidates_is_chosen_for_each_image(kind, file):
+    images = toy_scenes.scenes(4, 0)[0] if kind == "segmenter" else toys.shuffled(16, 0)[0][..., :15, :13]
+    module = {"batchnorm": toys.untrained, "blocks": toys.residual, "segmenter": toy_scenes.build}[kind]()
+    model = wrap(module, images.shape[2:])
+    stream = replace(model, calibration=calibrate(model.network, [(images, None)])).stream(reach=4)
+    adapter, images = stream.adapter, torch.cat(looks(images))
+    for batch in images.repeat(3, 1, 1, 1).split(8):
+        adapter.step(batch)
+    # Another leader for each condition that these images have.
+    nearest = adapter._conditions.membership(adapter._describe(images)).nearest.unique()
+    leaders = torch.zeros(24, dtype=torch.long)
+    leaders[nearest] = -torch.arange(len(nearest)) % len(adapter._candidates)
+    adapter._selection.appoint(leaders, 24)
+    assert {adapter._candidates[each].name for each in leaders} >= {"frozen", "brighten", "equalize"}
+    assert adapter._depths[leaders].any()
     assert_same_logits(stream, images, file)
-
-
-@slow
-def test_a_segmenters_frames_get_their_own_treatments(file):
-    stream = wrap(toy_scenes.trained(), (32, 48)).stream()
-    adapter, scenes = stream.adapter, toy_scenes.scenes(3, 0)[0]
-    for frames in looks(scenes[:2].repeat(7, 1, 1, 1)):
-        adapter.step(frames)
-    # Trials that favour the exposure and half the realignment, and a shift of its own for each look.
-    state, parts = adapter.state_dict(), adapter._frames
-    state["frames.trials.gains"][:] = torch.tensor([10, 1, 10, 1, 10, -1])
-    for frames, shift in zip(looks(scenes), (0, 0.4, 2, 2), strict=True):
-        near = parts._memory.look(parts._look(frames)[0]).weights[:-1].amax(0) > 0.5
-        state["frames.trials.shifts"][near] = 10 * torch.tensor([1.0, shift, shift])
-    for name, factor in (("0.1", 0.3), ("1.1", 0.6), ("1.2", 0.8)):
-        sums = state[f"frames.shifts.sums.{name}"].copy_(state["frames.shifts.sums.0.2"])
-        sums[:, 1:] *= factor
-    adapter.load_state_dict(state)
-    frames, parts = torch.cat([*looks(scenes), torch.zeros(1, 3, 32, 48)]), adapter._frames
-    view = parts._memory.look(parts._look(frames)[0])
-    exposed, level = parts._trials.treatments(view, exposure(frames, toys.NORMALIZATION))
-    grainy = (smooth_grain(frames) != frames).flatten(1).any(1)
-    assert set(level.tolist()) == {0, 1, 2}
-    assert set(exposed[level == 2].tolist()) == set(grainy[level == 2].tolist()) == {False, True}
-    assert_same_logits(stream, frames, file)
 
 
 @slow

@@ -157,6 +157,25 @@ def test_mistakes_are_refused_before_anything_is_written(cli, timm_folder, tmp_p
     assert message in result.stderr and not Path("b").exists()
 
 
+def test_a_folders_lists_are_streams_in_their_own_order(cli, timm_folder, photos, tmp_path):
+    for name in ("source", "gate"):
+        shutil.copytree(photos, tmp_path / "set" / name)
+        rows = [
+            f"{name}/{label}/{number}.png,{label}" for number in (1, 0) for label in ("cat", "ant", "cat")
+        ]
+        (tmp_path / "set" / f"{name}.csv").write_text("\n".join(["path,label", *rows]))
+    model = acclimate.load(timm_folder)
+    frames = Plan(open_data(tmp_path / "set", model), ()).frames("gate", 0)
+    assert [frame.label for frame in frames] == [2, 0, 2, 2, 0, 2]
+    (result,) = json.loads(cli("bench", "drift", timm_folder, "set", "--method", "none", "--json").stdout)[
+        "results"
+    ]
+    rows = model.predict(tmp_path / "set/gate.csv")
+    wrong = [[row.label != row.truth for row in rows if row.truth == label] for label in ("ant", "cat")]
+    assert (result["stream"], result["images"], result["network_runs"]) == ("gate", 6, 1)
+    assert result["balanced_error"] == pytest.approx(50 * sum(sum(each) / len(each) for each in wrong))
+
+
 @pytest.mark.real
 def test_auto_on_real_streams(cli, real_model, real_data):
     words = ["--clean", real_data("cifar100") / "test", "--limit", 1000, "--batch-size", 100, "--json"]

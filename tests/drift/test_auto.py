@@ -1,12 +1,13 @@
 """What `auto` promises, on streams of toy images."""
 
+import copy
+
 import pytest
 import torch
 import toys
 from torch import nn
 
 import acclimate
-from acclimate.drift.auto import realign
 
 
 def auto(model=None, **options):
@@ -43,7 +44,7 @@ def test_clean_images_sorted_by_class_are_left_alone(batch_size):
         toys.errors(adapter, images, labels, batch_size).sum()
         <= toys.errors(toys.trained(), images, labels).sum() + 2
     )
-    assert "few-classes" in kinds(adapter)
+    assert adapter.status()["leader"] == "frozen"
 
 
 @pytest.mark.parametrize("main", range(8))
@@ -96,7 +97,7 @@ def test_classes_that_differ_by_mirror_image_are_never_averaged_with_it(classes)
     with_mirror, without = auto(model), auto(model, mirror=False)
     for batch in images.split(64):
         assert torch.equal(with_mirror(batch), without(batch))
-    assert with_mirror.state_dict()["mirror.tests"][1].min() > 1
+    assert with_mirror.state_dict()["flip.tests"][1].min() > 1
 
 
 def test_two_classes_in_long_runs_do_no_harm():
@@ -122,20 +123,19 @@ def test_calibration_on_a_skewed_mix_lets_it_mend_drift_in_that_mix():
     assert toys.errors(adapter, toys.fog(images[400:]), labels[400:])[250:].mean() < 0.1
 
 
-def test_it_falls_back_when_adapting_harms_and_tries_again_later(monkeypatch):
-    monkeypatch.setattr(realign, "correct", lambda values, gain, offset: values * gain.amin() ** -3)
-    images, adapter = 0.6 * toys.shuffled(1600, 0)[0], auto()
-    for batch in images.split(64):
-        logits = adapter(batch)
-        if adapter.status()["mode"] == "frozen":
-            torch.testing.assert_close(logits, toys.trained()(batch), atol=1e-4, rtol=1e-4)
-            torch.testing.assert_close(adapter.predict(batch), logits)
-    falls = [event for event in adapter.events if event.kind in ("fallback", "resume")]
-    assert [event.kind for event in falls] == ["fallback", "resume", "fallback"]
-    assert falls[1].image - falls[0].image == 512 and "1024 images" in falls[2].detail
+@pytest.mark.parametrize(("drift", "most"), [(lambda images: images, 1.15), (toys.fog, 1.8)])
+@pytest.mark.parametrize("effort", [None, 0])
+def test_the_runs_stay_within_the_effort(drift, most, effort):
+    model, runs = copy.deepcopy(toys.trained()), []
+    model.register_forward_pre_hook(lambda _, inputs: runs.append(len(inputs[0])))
+    adapter = auto(model, **{} if effort is None else {"effort": effort})
+    images = drift(toys.shuffled(2048, 0)[0])
+    adapter(images[:512]), runs.clear(), adapter(images[512:])
+    assert sum(runs) / 1536 <= (most if effort is None else 1)
 
 
 def test_a_network_with_no_head_or_images_is_served():
     model = nn.Sequential(nn.BatchNorm1d(4), nn.Tanh()).eval()
     batch = 3 * torch.randn(64, 4, generator=torch.Generator().manual_seed(0))
-    assert auto(model)(batch).abs().mean() < model(batch).abs().mean() - 0.1
+    adapter = auto(model)
+    assert adapter(batch).shape == (64, 4) and kinds(adapter) == ["drift"]

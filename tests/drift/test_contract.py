@@ -154,6 +154,26 @@ def test_foreign_or_damaged_state_is_refused_and_changes_nothing(make, method, b
     assert toys.same_state(adapter.state_dict(), state)
 
 
+def test_a_state_goes_on_under_a_new_calibration_as_a_new_one_would(make, method, batches):
+    first, second = (toys.shuffled(200, seed) for seed in (5, 7))
+    old, live, new = make(calibration=first), make(calibration=second), make(calibration=second)
+    run(old, batches)
+    assert live.is_recalibrated(old.state_dict()) and not old.is_recalibrated(old.state_dict())
+    live.carry_over(old.state_dict(), range(8))
+    assert live.images == old.images and live.events[:-1] == old.events
+    assert toys.same_state(live.calibration, new.calibration) and not live.status()["drifted"]
+    if method == "auto":
+        assert torch.equal(live.predict(batches[0]), new.source.logits(batches[0]))
+
+
+def test_a_state_of_a_later_layout_is_refused(make, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("acclimate.models.state.LAYOUT", 99)
+        state = make().state_dict()
+    with pytest.raises(acclimate.AcclimateError, match="newer Acclimate"):
+        make().load_state_dict(state)
+
+
 def test_state_neither_grows_nor_holds_images(make, batches):
     adapter = make()
     adapter(batches[0])

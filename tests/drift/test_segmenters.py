@@ -11,7 +11,6 @@ from torch import nn
 
 import acclimate
 from acclimate.drift import pixels
-from acclimate.drift.auto.dense.looks import SecondLook, expose, exposure
 from acclimate.drift.batchnorm import frame_moments
 from acclimate.drift.calibration import calibrate
 from acclimate.images.views import augment_and_warp
@@ -141,25 +140,11 @@ def test_auto_mends_drift_and_leaves_clean_frames_alone():
     frozen = toy_scenes.accuracy(model, clean, masks)
     assert toy_scenes.accuracy(adapter, clean, masks) >= frozen - 0.005 and not adapter.events
     foggy = toys.fog(clean)
+    adapter(foggy)  # The trials and the monitor take about 20 frames.
     assert toy_scenes.accuracy(adapter, foggy, masks) > toy_scenes.accuracy(model, foggy, masks) + 0.2
     assert toy_scenes.accuracy(adapter.predict, foggy, masks) > frozen - 0.1
     assert adapter.status()["mode"] == "adapting"
     assert toy_scenes.accuracy(adapter, clean, masks) >= frozen - 0.005
-
-
-def test_exposure_takes_a_flat_frame_to_the_usual_brightness():
-    dark = torch.full((1, 3, 4, 4), (0.25 - 0.5) / 0.25)
-    mended = expose(dark, toys.NORMALIZATION, exposure(dark, toys.NORMALIZATION))
-    torch.testing.assert_close(mended * 0.25 + 0.5, torch.full_like(dark, 0.42))
-    assert exposure(mended, toys.NORMALIZATION) == exposure(dark, None) == 1
-
-
-def test_classes_that_swap_in_the_mirror_are_not_averaged():
-    first, mirrored = (
-        scale * torch.eye(3)[order].T[None, :, None] for scale, order in ((5, [0, 1, 2]), (9, [1, 0, 2]))
-    )
-    joined = SecondLook(3, torch.device("cpu")).join(first, mirrored)
-    assert torch.equal(joined[..., :2], first[..., :2]) and joined[0, 2, 0, 2] == 7
 
 
 def test_calibration_sums_up_pixels_by_class():

@@ -12,8 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import acclimate
 from acclimate import drift, federated
-from acclimate.drift.auto.layers import editing, find_sites
-from acclimate.drift.auto.realign import correct
+from acclimate.engines.layers import Layer, editing, find_layers
+from acclimate.engines.pytorch import _affine
 from acclimate.models import precision
 from acclimate.models.network import Network
 
@@ -113,24 +113,29 @@ def test_autos_sums_are_kept_in_float32(mixing, choose):
     sums = []
     for choice in ("float32", "bfloat16"):
         choose(choice)
-        adapter = acclimate.adapt(toys.trained(), device=mixing, normalization=toys.NORMALIZATION)
+        # Without trials, rounding can't change which candidate a frame gets.
+        settings = {"effort": 0, "drift_bonus": 100}
+        adapter = acclimate.adapt(toys.trained(), device=mixing, normalization=toys.NORMALIZATION, **settings)
         for batch in (0.7 * toys.shuffled(192, 0)[0] + 0.3).split(64):
             adapter(batch)
-        sums.append(adapter.state_dict()["corrector.moments"][-1])
+        sums.append(adapter.state_dict()["alignment.moments"])
+        assert adapter.status()["leader"] == "align-4/4"
     assert is_full(sums[1]) and (sums[1] - sums[0]).norm() < 0.01 * sums[0].norm()
 
     network, seen = adapter.network, []
     with editing(
-        find_sites(network),
+        find_layers(network),
         lambda site, values: seen.append(torch.is_autocast_enabled(mixing.type)) or values,
     ):
         network.logits(batch)
-    assert seen == [False] * 3
+    assert seen == [False] * 4
 
 
 def test_a_correction_is_rounded_only_once():
-    values, gain = torch.full((1, 1, 2, 2), 100.0).bfloat16(), torch.full((1, 1, 1, 1), 1.003)
-    corrected = correct(values, gain, torch.full_like(gain, -100))
+    values, gain = torch.full((1, 1, 2, 2), 100.0).bfloat16(), torch.full((1, 1), 1.003)
+    corrected = _affine(
+        Layer("", nn.Identity(), 1, is_block=False), values, gain, torch.full_like(gain, -100)
+    )
     assert corrected.dtype == torch.bfloat16 and corrected.float().mean() == pytest.approx(0.3, abs=0.002)
 
 

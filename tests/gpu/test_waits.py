@@ -12,8 +12,8 @@ from acclimate.federated import training
 from acclimate.incremental import method_named
 from acclimate.incremental.method import Task
 
-CLASSIFIER = {"none": 2, "norm": 2, "tent": 2, "gold": 2, "eata": 3, "cotta": 3, "roid": 3, "auto": 8}
-SEGMENTER = {"norm": 2, "tent": 2, "gold": 3, "cotta": 3, "auto": 3}
+CLASSIFIER = {"none": 4, "norm": 4, "tent": 4, "gold": 4, "eata": 5, "cotta": 5, "roid": 5}
+SEGMENTER = {"norm": 3, "tent": 3, "gold": 4, "cotta": 4, "auto": 5}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -31,17 +31,26 @@ def settled(model, method, images, size, device):
 
 @pytest.mark.parametrize(("method", "count"), CLASSIFIER.items())
 def test_a_classifiers_step_under_drift(method, count, models, standing_in):
-    waits = settled(models[0], method, toys.fog(toys.shuffled(192, 0)[0]), 64, standing_in)
+    waits = settled(models[0], method, toys.fog(toys.shuffled(96, 0)[0]), 32, standing_in)
     assert len(waits) == count, waits
 
 
-@pytest.mark.parametrize(
-    ("norm", "drifted", "size", "count"), [(0, False, 64, 5), (0, True, 1, 4), (1, True, 64, 7)]
-)
-def test_autos_other_steps(norm, drifted, size, count, models, standing_in):
-    images = toys.shuffled(192, 0)[0]
-    waits = settled(models[norm], "auto", toys.fog(images) if drifted else images, size, standing_in)
-    assert len(waits) == count, waits
+@pytest.mark.parametrize(("norm", "drifted", "most"), [(0, False, 6), (0, True, 8), (1, True, 8)])
+@pytest.mark.parametrize("size", [1, 32])
+def test_autos_step(norm, drifted, most, size, models, standing_in):
+    adapter = acclimate.adapt(
+        models[norm],
+        device=standing_in,
+        normalization=toys.NORMALIZATION,
+        conditions=1,
+        reach=1e6,
+        bandwidth=1e6,
+    )
+    images = toys.shuffled(256 + 3 * size, 0)[0]
+    images = (toys.fog(images) if drifted else images).to(standing_in)
+    adapter(images[:256])
+    counts = [len(stand_in.waits_of(adapter, batch)) for batch in images[256:].split(size)]
+    assert min(counts) >= 4 and max(counts) <= most, counts
 
 
 @pytest.mark.parametrize(("method", "count"), SEGMENTER.items())

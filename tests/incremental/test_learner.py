@@ -144,8 +144,10 @@ def test_a_stream_outlives_changes_to_its_model(taught, tmp_path, vit_folder):
         after = stream.adapter.state_dict()
         assert stream.adapter.images == 60 and stream.adapter.events[-1].kind == "model"
         assert {row.label for row in stream(pictures("dog", 5, seed=3))} == {"dog"}
-    assert before["mirror.tests"].any() and torch.equal(after["memory.counts"], before["memory.counts"])
-    assert torch.equal(after["mirror.tests"][:, :2], before["mirror.tests"][:, 1:])
+    assert before["selection.mix"].any() and torch.equal(
+        after["conditions.counts"], before["conditions.counts"]
+    )
+    assert torch.equal(after["selection.mix"][:, :2], before["selection.mix"][:, 1:])
 
     other = Learner(vit_folder)
     teach(other, yak=4, zebu=4)

@@ -1,7 +1,6 @@
 """Running statistics give what a plain computation over all the data gives, however it arrives."""
 
 from statistics import fmean
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,9 +12,11 @@ from torch.testing import assert_close
 from acclimate.api.rows import Row
 from acclimate.api.summary import Summary
 from acclimate.drift import tolerance
-from acclimate.drift.auto.layers import SourceMoments
-from acclimate.drift.auto.memory import Memory
-from acclimate.drift.auto.signature import SIZE
+from acclimate.drift.auto.conditions import Conditions
+from acclimate.drift.auto.settings import AutoSettings
+from acclimate.drift.calibration import LayerMoments
+from acclimate.drift.descriptor import SIZE
+from acclimate.engines.layers import Layer
 from acclimate.federated import priors
 from acclimate.incremental.auto.moments import Moments
 from acclimate.server import trend
@@ -55,25 +56,26 @@ def test_class_moments_hold_in_any_order_and_far_from_zero(sizes, seed, offset):
 @seeded
 @given(SIZES, SEED)
 def test_calibration_moments_hold_in_any_order(sizes, seed):
-    random, measured = draws(seed), SourceMoments()
+    random, measured = draws(seed), LayerMoments()
+    layer = Layer("site", torch.nn.Identity(), 3, is_block=False)
     values = 2 * torch.randn(sum(sizes), 3, 4, 4, generator=random) + torch.arange(3.0)[:, None, None]
     for rows in shuffled_parts(sizes, random):
-        measured(SimpleNamespace(name="site"), values[rows])
+        measured(layer, values[rows])
     variance, mean = torch.var_mean(values, (0, 2, 3), correction=0)
     assert_close(measured.tensors()["moments.site"], torch.stack([mean, variance]), atol=1e-4, rtol=1e-4)
 
 
 @seeded
 @given(SIZES, SEED, st.sampled_from([0.1, 2, 8]))
-def test_the_memory_ignores_the_order_within_a_batch(sizes, seed, scatter):
-    random, one = draws(seed), torch.ones(())
-    memories = Memory(torch.device("cpu")), Memory(torch.device("cpu"))
-    # An empty memory opens its first slot at the first image, whichever that is.
+def test_the_conditions_ignore_the_order_within_a_batch(sizes, seed, scatter):
+    random, pair = draws(seed), (Conditions(AutoSettings()), Conditions(AutoSettings()))
+    # The first condition starts at the first image, whichever that is.
     for size in (1, *sizes):
         looks = scatter * torch.randn(size, SIZE, generator=random)
-        for memory, ordered in zip(memories, (looks, looks.flip(0)), strict=True):
-            memory.accept(memory.meet(ordered, one))
-    assert_close(memories[0].tensors(), memories[1].tensors(), atol=1e-4, rtol=1e-4)
+        for conditions, ordered in zip(pair, (looks, looks.flip(0)), strict=True):
+            list(conditions.open(ordered))
+            conditions.update(ordered)
+    assert_close(pair[0].tensors(), pair[1].tensors(), atol=1e-4, rtol=1e-4)
 
 
 @seeded

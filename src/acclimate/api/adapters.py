@@ -45,7 +45,7 @@ def adapt(
     if isinstance(calibration, str | os.PathLike):
         summary = _calibrate_on_files(network, calibration, stated, normalization, seed)
     elif calibration is not None:
-        summary = calibrate(network, batches.from_tensors(calibration, seed))
+        summary = calibrate(network, batches.from_tensors(calibration, seed), normalization)
     return drift.create(
         network, method, seed=seed, normalization=normalization, calibration=summary, **settings
     )
@@ -86,4 +86,6 @@ def _calibrate_on_files(
     names = from_timm.stated_names(stated)
     classes, aliases = names if names and len(names.classes) == network.num_classes else ([], {})
     spellings = aliases | {name: name for name in classes}
-    return calibrate(network, batches.from_files(inputs, preprocessing, classes, spellings, seed))
+    return calibrate(
+        network, batches.from_files(inputs, preprocessing, classes, spellings, seed), normalization
+    )

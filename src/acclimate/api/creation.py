@@ -112,7 +112,7 @@ def _calibrated(
     """`model` with the calibration of `images`, and what it knows of its classes if they show them all."""
     card = model.card
     found = batches.from_files(images, card.preprocessing, card.classes, card.spellings, seed)
-    calibration = summarise(model.network, _reporting(found, progress))
+    calibration = summarise(model.network, _reporting(found, progress), card.preprocessing.normalization)
     return replace(model, calibration=calibration), introduce(model, images, calibration, seed)
 
 

@@ -98,12 +98,11 @@ class Model:
             raise AcclimateError(
                 f"The method {method} does not serve a {self.card.role}. Choose from {', '.join(served)}."
             )
-        normalization = self.preprocessing.mean, self.preprocessing.std
         return drift.create(
             self.network,
             method,
             seed=seed,
-            normalization=normalization,
+            normalization=self.preprocessing.normalization,
             calibration=self.calibration,
             **settings,
         )

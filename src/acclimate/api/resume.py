@@ -69,7 +69,7 @@ def restore(
     adapter = fitting_adapter(model, card, folder.path, method, settings)
     theirs, ours = card.model, identity(model)
     state, tolerance = folder.tensors("state", version), None
-    if (theirs.version or theirs.fingerprint) == ours.version:
+    if (theirs.version or theirs.fingerprint) == ours.version and not adapter.is_recalibrated(state):
         adapter.load_state_dict(state)
         tolerance = folder.tensors("tolerance", version) if folder.has("tolerance", version) else None
     else:

@@ -13,7 +13,7 @@ from acclimate.api.cards import StreamCard, refuse_inside
 from acclimate.api.export import Export, Folded, export
 from acclimate.api.resume import Saved, identity, restore
 from acclimate.api.rows import Row
-from acclimate.drift.auto.signature import signature
+from acclimate.drift.descriptor import describe
 from acclimate.drift.tolerance import Tolerance
 from acclimate.errors import AcclimateError
 from acclimate.images.inputs import Inputs
@@ -178,7 +178,7 @@ class Stream:
         scores = self._scores(images, logits)
         if self._tolerance is None or self.adapter.method == "none":
             return scores
-        return self._tolerance.learn(scores, logits, signature(images, self.adapter.normalization))
+        return self._tolerance.learn(scores, logits, describe(images, self.adapter.normalization))
 
     def save(self) -> None:
         """Write a new version of the state, if the stream has a folder and has changed since the last."""

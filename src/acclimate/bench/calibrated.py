@@ -10,7 +10,10 @@ from acclimate.drift.calibration import calibrate
 _FISHER_IMAGES = 2000  # as in EATA's paper
 
 
-def calibrated(model: Model, images: Path, seed: int) -> Model:
+def calibrated(model: Model, images: Path, seed: int, *, fisher_images: int = _FISHER_IMAGES) -> Model:
     """`model`, with a summary of `images`."""
     batches = from_files(images, model.preprocessing, model.classes, model.card.spellings, seed)
-    return replace(model, calibration=calibrate(model.network, batches, fisher_images=_FISHER_IMAGES))
+    summary = calibrate(
+        model.network, batches, model.preprocessing.normalization, fisher_images=fisher_images
+    )
+    return replace(model, calibration=summary)

@@ -2,8 +2,8 @@
 
 import tempfile
 import zlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
 
@@ -46,6 +46,8 @@ class Data:
     domain: Callable[[str, int], Domain]
     graded: bool
     clean: Domain | None = None
+    # Streams that come with their own order, such as a camera's order of capture.
+    lists: Mapping[str, Callable[[], Domain]] = field(default_factory=dict)
 
 
 def open_data(path: Path, model: Model) -> Data:
@@ -65,7 +67,13 @@ def open_data(path: Path, model: Model) -> Data:
         opener = cache(lambda name, level: labelled(path / name / str(level), model, name, whole))
         return Data("ImageNet-C", _standard(folders), opener, graded=True)
     by_name = cache(lambda name: labelled(path / name, model, name))
-    return Data("domain folders", tuple(folders), lambda name, _: by_name(name), graded=False)
+    files = {file.stem: file for file in path.glob("[!.]*.[cC][sS][vV]")}
+    lists = {
+        name: cache(partial(labelled, files[name], model, name))
+        for name in folders
+        if name in files and name.lower() != "source"
+    }
+    return Data("domain folders", tuple(folders), lambda name, _: by_name(name), graded=False, lists=lists)
 
 
 def labelled(path: Path, model: Model, name: str, preprocessing: Preprocessing | None = None) -> Domain:

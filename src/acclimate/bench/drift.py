@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean, stdev
 from typing import Any
 
@@ -42,13 +42,16 @@ def run(
         pixels = np.stack([frame.pixels() for frame in frames[start : start + batch_size]])
         return model.preprocessing.normalize(pixels).to(model.network.device)
 
-    adapter, plain = model.adapter(entry.method, entry.settings, seed), plain_pass(model.network)
+    plain, network, runs = plain_pass(model.network), model.network.fork(), []
+    network.module.register_forward_pre_hook(lambda _, inputs: runs.append(len(inputs[0])))
+    adapter = replace(model, network=network).adapter(entry.method, entry.settings, seed)
     # Neither side should pay for first-use imports and kernels.
     first = batch_at(0)
     plain(first)
     with PeakMemory() as memory:
         adapter.step(first)
     adapter.reset()
+    runs.clear()
 
     score = _Overlaps(model) if model.card.dense else _Errors()
     spent, plain_costs = 0.0, []
@@ -63,6 +66,7 @@ def run(
 
     return score.figures() | {
         "seed": seed,
+        "network_runs": sum(runs) / len(frames),
         "passes": spent / len(frames) / fmean(plain_costs),
         "images_per_second": len(frames) / spent,
         "peak_mb": memory.peak / _MB,
@@ -74,12 +78,14 @@ def run(
 class _Errors:
     def __init__(self) -> None:
         self._parts: dict[str, list[bool]] = {}
+        self._classes: dict[int, list[bool]] = {}
         self._rare: list[bool] = []
 
     def add(self, frames: Sequence[Frame], logits: Tensor) -> None:
         for frame, guess in zip(frames, logits.argmax(1).tolist(), strict=True):
             if not frame.blank:
                 self._parts.setdefault(frame.part, []).append(guess != frame.label)
+                self._classes.setdefault(frame.label, []).append(guess != frame.label)
             if frame.rare:
                 self._rare.append(guess != frame.label)
 
@@ -87,6 +93,7 @@ class _Errors:
         by_part = {part: 100 * fmean(wrong) for part, wrong in self._parts.items()}
         return {
             "error": fmean(by_part.values()),
+            "balanced_error": 100 * fmean(map(fmean, self._classes.values())),
             "rare_error": 100 * fmean(self._rare) if self._rare else None,
             "parts": by_part,
         }
@@ -132,6 +139,8 @@ def summarize(stream: str, entry: Entry, images: int, runs: Sequence[Mapping[str
         score: fmean(scores),
         "spread": stdev(scores) if len(runs) > 1 else None,
         "rare_error": fmean(rare) if rare else None,
+        "balanced_error": fmean(each["balanced_error"] for each in runs) if score == "error" else None,
+        "network_runs": fmean(each["network_runs"] for each in runs),
         "passes": fmean(each["passes"] for each in runs),
         "peak_mb": max(each["peak_mb"] for each in runs),
         "parts": {part: fmean(each["parts"][part] for each in runs) for part in runs[0]["parts"]},

@@ -104,7 +104,11 @@ class Plan:
     def frames(self, stream: str, seed: int) -> list[Frame]:
         """The frames of the named stream."""
         if stream not in STREAMS:
-            raise AcclimateError(f"There is no stream {stream!r}. Choose from {', '.join(STREAMS)}.")
+            if stream not in self.data.lists:
+                names = ", ".join([*self.data.lists, *STREAMS])
+                raise AcclimateError(f"There is no stream {stream!r}. Choose from {names}.")
+            listed = self.data.lists[stream]()
+            return [Frame(listed, image, stream) for image in range(len(listed.labels))[: self.limit]]
         random = np.random.default_rng(seed)
 
         def run(domains: Sequence[Domain], order: Order = _shuffled) -> list[Frame]:

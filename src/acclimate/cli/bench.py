@@ -25,6 +25,8 @@ _COLUMNS = {
     "miou": "mIoU %",
     "spread": "±",
     "rare_error": "rare %",
+    "balanced_error": "balanced %",
+    "network_runs": "runs",
     "passes": "passes",
     "peak_mb": "peak MB",
 }
@@ -51,8 +53,8 @@ def drift(
         _many(
             "NAME",
             "continual, gradual, mixed, sorted, skewed, bursts, blanks, laps, return, clean, or "
-            "clean-sorted, -skewed, -bursts, -blanks. Default: continual, sorted, mixed and, with clean "
-            "images, clean-sorted; for a segmenter, continual.",
+            "clean-sorted, -skewed, -bursts, -blanks; or one of DATA's lists. Default: those lists, or "
+            "continual, sorted, mixed and, with clean images, clean-sorted; for a segmenter, continual.",
         ),
     ] = None,
     domain: Annotated[
@@ -92,6 +94,8 @@ def drift(
         _plan(loaded, data, domain, clean, ignore or []), severity=severity, limit=limit, laps=laps
     )
     usual = ["continual", "sorted", "mixed", *(["clean-sorted"] if plan.clean else [])]
+    if plan.data.lists and not domain:
+        usual = list(plan.data.lists)
     if loaded.card.dense:
         usual, batch_size = ["continual"], 1
     lengths = {name: len(plan.frames(name, seed)) for name in stream or usual}
@@ -161,7 +165,8 @@ def _show_table(results: Sequence[Mapping[str, Any]]) -> None:
     rows = [["stream", "method", *(_COLUMNS[key] for key in shown), *map(plain, parts)]]
     for result in results:
         figures = (
-            "" if result[key] is None else f"{result[key]:.{2 if key == 'passes' else 1}f}" for key in shown
+            "" if result[key] is None else f"{result[key]:.{2 if key in ('network_runs', 'passes') else 1}f}"
+            for key in shown
         )
         by_part = (f"{result['parts'][part]:.1f}" if part in result["parts"] else "" for part in parts)
         rows.append([result["stream"], plain(result["method"]), *figures, *by_part])

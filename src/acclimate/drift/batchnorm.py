@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from acclimate.engines.layers import EPSILON
 from acclimate.models.network import Network
 
 SMALL_BATCH = 16  # fewer images than this say too little about the stream to be normalised on their own
@@ -17,7 +18,6 @@ _FRAME_WINDOW = 8  # the same for a segmenter
 FEWEST_PIXELS = 32  # of a map, to normalise it on its own. Pooled branches have fewer.
 _ENOUGH_PIXELS = 512
 _BLEND_RATE = 0.25
-EPSILON = 1e-5  # BatchNorm's own
 
 
 def batchnorm_layers(network: Network) -> dict[str, _BatchNorm]:

@@ -7,10 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from acclimate.drift.auto.concentration import class_directions, directions
-from acclimate.drift.auto.layers import SourceMoments, editing, find_sites
+from acclimate.drift import filters
 from acclimate.drift.training import follow, is_norm
+from acclimate.engines.layers import Layer, editing, find_layers, moments
 from acclimate.errors import AcclimateError
+from acclimate.images.views import Normalization
 from acclimate.models import precision
 from acclimate.models.network import Network, Output
 from acclimate.models.state import prefixed
@@ -22,19 +23,23 @@ _LEAST_PART = 16  # images, whose statistics BatchNorm can still go by
 
 
 def calibrate(
-    network: Network, batches: Iterable[tuple[Tensor, Tensor | None]], *, fisher_images: int = 256
+    network: Network,
+    batches: Iterable[tuple[Tensor, Tensor | None]],
+    normalization: Normalization | None = None,
+    *,
+    fisher_images: int = 256,
 ) -> dict[str, Tensor]:
     """Summarise (images, labels) batches. Where labels are None or −1, the model's own stand in.
 
-    The result has `counts` (C,), `prototypes` (C, L) for `gold`, `moments.*` and `direction` for `auto` and,
-    from the first `fisher_images`, `fisher.*` for `eata`. A segmenter's classes are its own answers at each
-    pixel, and a frame counts as one image.
+    The result has `counts` (C,), `prototypes` (C, L) for `gold`, `moments.*`, `axes.*` and `spectrum` for
+    `auto` and, from the first `fisher_images`, `fisher.*` for `eata`. A segmenter's classes are its own
+    answers at each pixel, and a frame counts as one image.
     """
     summary: _Summary | None = None
     with torch.inference_mode(False), torch.no_grad(), precision.full(network.device):
         for images, labels in batches:
             if len(images):
-                summary = summary or _Summary(network, images)
+                summary = summary or _Summary(network, images, normalization)
                 if network.dense:
                     for frame in images.split(1):
                         summary.add_frame(frame)
@@ -59,13 +64,45 @@ def fill_prototypes(sums: Tensor, counts: Tensor, weight: Tensor) -> Tensor:
     return means.where(seen[:, None], centre + radius * F.normalize(weight - weight.mean(0)))
 
 
+class LayerMoments:
+    """Measures the moments at each layer that it is called for: at a block, with the covariance."""
+
+    def __init__(self) -> None:
+        self._sums: dict[Layer, list[Tensor]] = {}
+
+    def __call__(self, layer: Layer, values: Tensor) -> Tensor:
+        if layer.is_block:
+            rows = values.movedim(1, -1).reshape(-1, layer.width).double()
+            square = rows.T @ rows
+        else:
+            rows, variance = (each.double() for each in moments(values))
+            square = (variance + rows**2).sum(0)
+        found = [rows.new_full((), len(rows)), rows.sum(0), square]
+        before = self._sums.get(layer) or [torch.zeros_like(each) for each in found]
+        self._sums[layer] = [a + b for a, b in zip(found, before, strict=True)]
+        return values
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Each layer's mean and variance, (2, C). A block's are along its principal `axes`, (C, C)."""
+        found = {}
+        for layer, (count, total, square) in self._sums.items():
+            mean, square = (total / count).cpu(), (square / count).cpu()
+            if layer.is_block:
+                variance, axes = torch.linalg.eigh((square - mean.outer(mean)).nan_to_num())
+                found[f"axes.{layer.name}"], mean = axes.float(), mean @ axes
+            else:
+                variance = square - mean**2
+            found[f"moments.{layer.name}"] = torch.stack([mean, variance.clamp_min(0)]).float()
+        return found
+
+
 class _Summary:
-    def __init__(self, network: Network, example: Tensor) -> None:
+    def __init__(self, network: Network, example: Tensor, normalization: Normalization | None) -> None:
         network.trace(example)
         self._network, self._probe = network.fork(), network.fork()
-        self._sites, self._moments = find_sites(self._network), SourceMoments()
-        self._classes = class_directions(network)
-        self._direction = torch.zeros_like(self._classes[0])
+        self._layers, self._moments = find_layers(self._network), LayerMoments()
+        self._normalization = normalization
+        self._powers: list[Tensor] = []
         self._norms = self._probe.own(is_norm)
         self._fisher = {name: torch.zeros_like(value) for name, value in self._norms.items()}
         self._fisher_batches = 0
@@ -74,7 +111,6 @@ class _Summary:
 
     def add(self, images: Tensor, labels: Tensor | None, *, fisher: bool) -> None:
         output, logits = self._measure(images)
-        self._direction += directions(logits, self._classes).sum(0)
         guesses = logits.argmax(1)
         if labels is not None:
             if (
@@ -105,7 +141,10 @@ class _Summary:
 
     def _measure(self, images: Tensor) -> tuple[Output | None, Tensor]:
         """Add to the moments. Returns the features too, where there is a head, and the logits."""
-        with editing(self._sites, self._moments):
+        if images.ndim == 4 and images.is_floating_point():
+            pixels = filters.to_pixels(images.to(self._network.device), self._normalization)
+            self._powers.append(filters.band_powers(filters.brighten(pixels)))
+        with editing(self._layers, self._moments):
             output = None if self._sums is None else self._network.split(images)
             return output, self._network(images) if output is None else output.logits
 
@@ -126,8 +165,9 @@ class _Summary:
 
     def tensors(self) -> dict[str, Tensor]:
         fisher = {name: total / max(1, self._fisher_batches) for name, total in self._fisher.items()}
-        tensors = {"counts": self.counts, "direction": self._direction / self.counts.sum()}
-        tensors |= prefixed(fisher=fisher) | self._moments.tensors()
+        tensors = {"counts": self.counts} | prefixed(fisher=fisher) | self._moments.tensors()
+        if self._powers:
+            tensors["spectrum"] = torch.cat(self._powers).mean(0)
         if self._sums is not None:
             tensors["prototypes"] = fill_prototypes(self._sums, self.counts, self._network.head_weight)
         return tensors

@@ -29,7 +29,7 @@ class Eata(Trained[EataSettings]):
     method = "eata"
     by_class = ("usual",)
     schema = EataSettings
-    reads = ("fisher.",)
+    reads = (*Trained.reads, "fisher.")
 
     def _build(self, example: Tensor) -> None:
         self._train(is_norm)

@@ -74,7 +74,7 @@ class Gold(Trained[GoldSettings]):
 
     method = "gold"
     schema = GoldSettings
-    reads = ("prototypes",)
+    reads = (*Trained.reads, "prototypes")
     on_maps = MappingProxyType({"rank": 128, "confidence": 0.95, "agop_rate": 0.02, "refresh": 10})
 
     def _build(self, example: Tensor) -> None:

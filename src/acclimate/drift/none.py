@@ -2,19 +2,25 @@
 
 from types import MappingProxyType
 
+import torch
 from torch import Tensor
 
-from acclimate.models.adapter import Adapter
+from acclimate.drift.adapter import MONITOR_STEP, DriftAdapter
 from acclimate.models.settings import Settings
 
 
-class Frozen(Adapter[Settings]):
-    """Learns nothing."""
+class Frozen(DriftAdapter[Settings]):
+    """Learns nothing. The monitor sees every frame."""
 
     method = "none"
     schema = Settings
     keeps_scale = True
     on_maps = MappingProxyType({})
 
-    def _learn(self, batch: Tensor) -> Tensor:
-        return self.network.logits(batch)
+    def _adapt(self, batch: Tensor) -> Tensor:
+        answers = []
+        for images in batch.split(MONITOR_STEP):
+            run = self.engine(images)
+            self._observe(self._describe(images), run)
+            answers.append(run.outputs)
+        return torch.cat(answers)

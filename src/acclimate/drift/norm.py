@@ -4,13 +4,13 @@ from types import MappingProxyType
 
 from torch import Tensor
 
+from acclimate.drift.adapter import DriftAdapter
 from acclimate.drift.batchnorm import statistics
 from acclimate.drift.training import follow
-from acclimate.models.adapter import Adapter
 from acclimate.models.settings import Settings
 
 
-class Norm(Adapter[Settings]):
+class Norm(DriftAdapter[Settings]):
     """BatchNorm layers use each batch's own mean and variance. A network without any stays frozen."""
 
     method = "norm"

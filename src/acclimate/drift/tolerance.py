@@ -1,7 +1,7 @@
 """Keep drift from making every image unknown, without excusing a long run of an unknown thing.
 
 Both raise a stream's unknown scores. They are taken for drift only where the images look different from
-the ones that were learnt, by their `signature`, and the model still tells them apart. The scores are then
+the ones that were learnt, by their descriptors, and the model still tells them apart. The scores are then
 lowered until about a fifth are over the threshold. A stream that narrows to one thing earns no new
 relief, and keeps what it has for as long as its images look as they did.
 """
@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from acclimate.drift.auto.signature import SIZE
+from acclimate.drift.descriptor import SIZE
 from acclimate.models.losses import entropy_of
 
 _LIFE = 48  # images that the sums span
@@ -26,16 +26,16 @@ _STRANGE, _STRANGEST = 0.05, 3.0  # Each deviation of the look, up to so many, c
 
 
 def look_sums(looks: Tensor) -> Tensor:
-    """Σ 1, Σ s and Σ s², (3, SIZE), of the signatures s. Those of several batches add up."""
+    """Σ 1, Σ s and Σ s², (3, SIZE), of the descriptors s. Those of several batches add up."""
     return torch.stack([looks**0, looks, looks**2]).sum(1).cpu().double()
 
 
 class _State(NamedTuple):
     sums: Tensor  # of 1, the score, its square and the entropy of the prediction
-    look: Tensor  # the sum of the signatures
+    look: Tensor  # the sum of the descriptors
     votes: Tensor  # the sum of the predictions
     earned: Tensor  # the relief
-    earned_at: Tensor  # the mean signature that it was earned at
+    earned_at: Tensor  # the mean descriptor that it was earned at
 
 
 class Tolerance:
@@ -58,7 +58,7 @@ class Tolerance:
         )
 
     def learn(self, scores: Tensor, logits: Tensor, looks: Tensor) -> Tensor:
-        """Take in N images' scores, logits and signatures. Returns the lowered scores."""
+        """Take in N images' scores, logits and descriptors. Returns the lowered scores."""
         lowered = []
         for part in zip(
             *(each.cpu().split(_LIFE) for each in (scores, logits.softmax(1), looks)), strict=True

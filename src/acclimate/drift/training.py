@@ -9,9 +9,9 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
+from acclimate.drift.adapter import DriftAdapter
 from acclimate.drift.batchnorm import SMALL_BATCH, batch_statistics, statistics
 from acclimate.errors import AcclimateError
-from acclimate.models.adapter import Adapter
 from acclimate.models.network import Network
 from acclimate.models.settings import Settings
 from acclimate.models.state import prefixed
@@ -42,7 +42,7 @@ ON_MAPS = MappingProxyType({"optimizer": "sgd", "lr": 2.5e-4})
 T = TypeVar("T", bound=TrainingSettings)
 
 
-class Trained(Adapter[T]):
+class Trained(DriftAdapter[T]):
     """An adapter that takes one optimiser step a batch, on a network that uses batch statistics."""
 
     def _train(self, layers: Layers, **extra: nn.Parameter) -> None:

@@ -59,6 +59,10 @@ class Preprocessing(BaseModel):
         return len(self.mean)
 
     @property
+    def normalization(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        return self.mean, self.std
+
+    @property
     def resize_to(self) -> tuple[int, int]:
         """The (height, width) that a frame is fitted to before the crop."""
         return _uncrop(self.size[0], self.crop_fraction), _uncrop(self.size[1], self.crop_fraction)

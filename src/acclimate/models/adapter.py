@@ -13,7 +13,17 @@ from acclimate.images.views import Normalization
 from acclimate.models import precision
 from acclimate.models.network import Network
 from acclimate.models.settings import S, validate
-from acclimate.models.state import carried, fill, part, prefixed, read_header, stored, write_header
+from acclimate.models.state import (
+    LAYOUT,
+    carried,
+    fill,
+    part,
+    prefixed,
+    read_header,
+    same,
+    stored,
+    write_header,
+)
 from acclimate.models.undo import Backup, all_finite
 
 MAX_EVENTS = 256
@@ -43,6 +53,7 @@ class Adapter(Generic[S]):
     # How the names begin of the tensors whose last axis is the class, and of others that depend on classes.
     by_class: ClassVar[tuple[str, ...]] = ()
     of_classes: ClassVar[tuple[str, ...]] = ()
+    of_calibration: ClassVar[tuple[str, ...]] = ()  # the same for those that a new calibration outdates
     # The defaults that differ for a segmenter, or None if the method serves none.
     on_maps: ClassVar[Mapping[str, Any] | None] = None
 
@@ -60,9 +71,7 @@ class Adapter(Generic[S]):
         self.settings = self._validate()
         self.seed = seed
         self.normalization = normalization
-        self._given = {
-            name: value for name, value in (calibration or {}).items() if name.startswith(self.reads)
-        }
+        self._given = self._read(calibration or {})
         self.reset()
 
     def _build(self, example: Tensor) -> None:
@@ -146,7 +155,7 @@ class Adapter(Generic[S]):
         facts = self._identity() | {"images": self.images, "events": self.events}
         state = {"header": write_header(facts, self._example)} | prefixed(calibration=self.calibration)
         if self._example is not None:
-            state |= {"generator": self.generator.get_state()} | self._tensors()
+            state |= {"generator": self.generator.get_state()} | self._state()
         return stored(state)
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
@@ -155,6 +164,8 @@ class Adapter(Generic[S]):
         if example is not None and header["model"] == self.source.fingerprint:
             with self._own_modes():
                 self._trace(example)
+        if old := header["layout"] < LAYOUT:
+            header["settings"] = self._upgraded_settings(header["settings"])
         for name, ours in self._identity().items():
             if header[name] != ours:
                 raise AcclimateError(
@@ -165,27 +176,48 @@ class Adapter(Generic[S]):
         fresh = object.__new__(type(self))
         vars(fresh).update(vars(self))
         fresh._reset_to(header)
-        # The sums were made against this calibration, so it stays with them.
-        fresh.calibration = stored(part(state, "calibration"))
+        # The sums were made against this calibration, so it stays with them. An upgrade converts them.
+        fresh.calibration = (
+            self._given if old and self._given else stored(self._read(part(state, "calibration")))
+        )
         if example is not None:
             with self._own_modes():
                 fresh._start(example)
-                fresh._restore(state)
+                fresh._restore({**state, **fresh._upgraded_tensors(state)} if old else state)
         vars(self).update(vars(fresh))
 
-    def carry_over(self, state: Mapping[str, Tensor], columns: Sequence[int]) -> None:
-        """Go on from the state of another version of this model, which has the same encoder.
+    def is_recalibrated(self, state: Mapping[str, Tensor]) -> bool:
+        """Whether `state` was made against another calibration than this adapter was given."""
+        header, _ = read_header(state, torch.device("cpu"))
+        return header["layout"] == LAYOUT and not same(part(state, "calibration"), self._given)
 
-        `columns` holds each class's position in that version, or −1. What the change outdates starts afresh.
+    def carry_over(self, state: Mapping[str, Tensor], columns: Sequence[int]) -> None:
+        """Go on from the state of this model before a change of its classes or its calibration.
+
+        `columns` holds each class's position before, or −1. What the change outdates starts afresh.
         """
         header, example = read_header(state, self.source.device)
         self._reset_to(header)
         if example is not None:
             with self._own_modes():
                 self._start(example)
-                kept = carried(self._tensors(), state, columns, self.by_class, self.of_classes)
+                outdated = self.of_classes + (self.of_calibration if self.is_recalibrated(state) else ())
+                kept = carried(self._state(), state, columns, self.by_class, outdated)
+                if header["layout"] < LAYOUT:
+                    kept |= self._upgraded_tensors(state)
                 self._restore(kept | {"generator": state["generator"]})
         self._note("model", f"the model changed, and has {len(columns)} classes")
+
+    def _upgraded_settings(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Today's form of the settings in a state of layout 1."""
+        return dict(settings)
+
+    def _upgraded_tensors(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The tensors that a `state` of layout 1 lacks. This adapter has just been built."""
+        return {}
+
+    def _read(self, calibration: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {name: value for name, value in calibration.items() if name.startswith(self.reads)}
 
     def _reset_to(self, header: Mapping[str, Any]) -> None:
         self.reset()
@@ -226,21 +258,29 @@ class Adapter(Generic[S]):
         self._build(example)
         self._example = example
 
+    def _state(self) -> dict[str, Tensor]:
+        """`_tensors`, and whatever a family of methods keeps beside them."""
+        return self._tensors()
+
+    def _adapt(self, batch: Tensor) -> Tensor:
+        """`_learn`, and whatever a family of methods does beside it."""
+        return self._learn(batch)
+
     def _restore(self, state: Mapping[str, Tensor]) -> None:
         draws = self.generator.get_state()
-        fill(self._tensors() | {"generator": draws}, state)
+        fill(self._state() | {"generator": draws}, state)
         self.generator.set_state(draws)
 
     def _guarded(self, batch: Tensor) -> Tensor:
         """Learn from `batch`, unless that fails or gives a non-finite value: then put the state back."""
         if self._example is None:
             self._start(batch)
-        before = Backup(self._tensors(), in_place=self.in_place)
+        before = Backup(self._state(), in_place=self.in_place)
         events, draws = self._events.copy(), self.generator.get_state()
         kept = False
         try:
-            logits = self._learn(batch).detach()
-            kept = all_finite(before.changed(self._tensors()) | {"logits": logits})
+            logits = self._adapt(batch).detach()
+            kept = all_finite(before.changed(self._state()) | {"logits": logits})
         finally:
             if not kept:
                 self._restore(before.values() | {"generator": draws})

@@ -20,6 +20,7 @@ class Trace(NamedTuple):
     squashed: bool  # the network ends in a softmax or sigmoid of the head's output
     order: tuple[str, ...]  # the layers that ran, first to last
     repeated: frozenset[str]  # those that ran more than once, or on something other than the whole batch
+    shapes: Mapping[str, tuple[int, ...]]  # of one image's output, for each layer that returns a tensor
     swell: float  # the bytes of the largest output of any layer, for each number of the input
     dense: bool = False  # the output is a class map
     map_squash: maps.Squash = None
@@ -58,6 +59,7 @@ def trace(module: nn.Module, example: Tensor, head: str | None) -> Trace:
     order: dict[str, None] = {}
     repeated: set[str] = set()
     linear: dict[str, Tensor] = {}
+    shapes: dict[str, tuple[int, ...]] = {}
     sizes = [example.nbytes]
 
     def watch(name: str) -> Any:
@@ -65,7 +67,9 @@ def trace(module: nn.Module, example: Tensor, head: str | None) -> Trace:
             if name in order or (isinstance(output, Tensor) and output.shape[:1] != example.shape[:1]):
                 repeated.add(name)
             order[name] = None
-            sizes.append(output.nbytes if isinstance(output, Tensor) else 0)
+            if isinstance(output, Tensor):
+                shapes[name] = tuple(output.shape[1:])
+                sizes.append(output.nbytes)
             if is_linear(layer):
                 linear.pop(name, None)
                 linear[name] = output.clone()
@@ -88,7 +92,7 @@ def trace(module: nn.Module, example: Tensor, head: str | None) -> Trace:
         with torch.no_grad():
             scores = maps.as_logits(output, len(example), None)
             head, squash = maps.find_head(module, list(order), lambda: unwrap(module(example)), scores, head)
-        return Trace(head, shape, False, tuple(order), frozenset(repeated), swell, True, squash)
+        return Trace(head, shape, False, tuple(order), frozenset(repeated), shapes, swell, True, squash)
     if output.shape[:1] != example.shape[:1] or any(side != 1 for side in shape[1:]):
         raise AcclimateError(
             f"The model turned {len(example)} images into an output of shape {tuple(output.shape)}. "
@@ -104,7 +108,7 @@ def trace(module: nn.Module, example: Tensor, head: str | None) -> Trace:
             f"that the model runs. Layers that are: {', '.join(fitting[-10:]) or 'none'}."
         )
     squashed = head is not None and _squashes(linear[head], scores)
-    return Trace(head, shape, squashed, tuple(order), frozenset(repeated), swell)
+    return Trace(head, shape, squashed, tuple(order), frozenset(repeated), shapes, swell)
 
 
 def _squashes(raw: Tensor, scores: Tensor) -> bool:

@@ -12,6 +12,7 @@ Squash = Literal["softmax", "sigmoid"] | None
 
 _DISTORTION = 1.35  # between the shapes of an image and of its one-channel map, which strides round
 _TINY = 1e-7
+_GRID = 24  # positions along the short side of a map: enough to judge it by
 
 
 def is_map(example: Tensor, output: Tensor) -> bool:
@@ -31,6 +32,14 @@ def as_logits(output: Tensor, count: int, squash: Squash) -> Tensor:
     if squash is None:
         return scores
     return scores.clamp_min(_TINY**4).log() if squash == "softmax" else scores.logit(_TINY)
+
+
+def positions(values: Tensor) -> Tensor:
+    """(N, C, P): a grid of the pixels of (N, C, h, w) maps, or a classifier's (N, C) as one position."""
+    if values.ndim < 4:
+        return values[..., None]
+    step = max(1, min(values.shape[2:]) // _GRID)
+    return values[..., ::step, ::step].flatten(2)
 
 
 def find_head(

@@ -188,17 +188,19 @@ class Network:
         return self.in_parts(self, batch)
 
     def in_parts(self, call: Callable[..., Tensor], batch: Tensor, *beside: Tensor) -> Tensor:
-        """`call(batch, *beside)`, on a CPU a few rows at a time. No row's result may depend on another's."""
+        """`call(batch, *beside)`, on each of the `parts`. No row's result may depend on another's."""
+        results = [call(*part) for part in self.parts(batch, *beside)]
+        return results[0] if len(results) == 1 else torch.cat(results)
+
+    def parts(self, batch: Tensor, *beside: Tensor) -> list[tuple[Tensor, ...]]:
+        """Split the rows of `batch` and `beside` into as many parts as a CPU runs fastest."""
         self.trace(batch)
         if self.device.type != "cpu" or torch.compiler.is_exporting():
-            return call(batch, *beside)
+            return [(batch, *beside)]
         count = min(
             math.ceil(batch.numel() * self.traced.swell / _PART_BYTES), len(batch) // torch.get_num_threads()
         )
-        if count < 2:
-            return call(batch, *beside)
-        parts = zip(*(each.tensor_split(count) for each in (batch, *beside)), strict=True)
-        return torch.cat([call(*part) for part in parts])
+        return list(zip(*(each.tensor_split(max(count, 1)) for each in (batch, *beside)), strict=True))
 
     def split(self, batch: Tensor, edit: Callable[[Tensor], Tensor] | None = None) -> Output:
         """Features and logits. `edit` maps (..., L) features to new ones before the head sees them."""

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from acclimate.errors import AcclimateError
 
+LAYOUT = 2  # of the tensors. Release 0.1.0 stored layout 1, and named none.
+
 
 def prefixed(**parts: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Join the tensors of several parts under the parts' names."""
@@ -32,7 +34,9 @@ def stored(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def write_header(facts: Mapping[str, Any], example: Tensor | None) -> Tensor:
     """`facts`, and the shape and type of the `example` input, as the bytes of their JSON."""
     seen = None if example is None else [example.shape, str(example.dtype).removeprefix("torch.")]
-    return torch.tensor(list(json.dumps({**facts, "input": seen}).encode()), dtype=torch.uint8)
+    return torch.tensor(
+        list(json.dumps({**facts, "input": seen, "layout": LAYOUT}).encode()), dtype=torch.uint8
+    )
 
 
 def read_header(state: Mapping[str, Tensor], device: torch.device) -> tuple[dict[str, Any], Tensor | None]:
@@ -40,6 +44,10 @@ def read_header(state: Mapping[str, Tensor], device: torch.device) -> tuple[dict
     if "header" not in state:
         raise AcclimateError("This state has no 'header'. Pass what an adapter's state_dict() returned.")
     facts = json.loads(bytes(state["header"].tolist()))
+    if facts.setdefault("layout", 1) > LAYOUT:
+        raise AcclimateError(
+            "This state was saved by a newer Acclimate. Install that one, or start a new state."
+        )
     if (seen := facts.pop("input")) is None:
         return facts, None
     return facts, torch.zeros(seen[0], dtype=getattr(torch, seen[1]), device=device)
@@ -55,16 +63,23 @@ def fill(tensors: Mapping[str, Tensor], state: Mapping[str, Tensor]) -> None:
         value.copy_(state[name])
 
 
+def same(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> bool:
+    """Whether two sets of tensors, on any devices, have the same names and values."""
+    return first.keys() == second.keys() and all(
+        first[name].cpu().equal(second[name].cpu()) for name in first
+    )
+
+
 def carried(
     new: Mapping[str, Tensor],
     old: Mapping[str, Tensor],
     columns: Sequence[int],
     by_class: tuple[str, ...],
-    of_classes: tuple[str, ...],
+    outdated: tuple[str, ...],
 ) -> dict[str, Tensor]:
-    """The `new` tensors, with all of the `old` that still holds. The other arguments are `Adapter`'s."""
+    """The `new` tensors, with all of the `old` that isn't `outdated`. The other arguments are `Adapter`'s."""
     found, index = dict(new), torch.tensor(columns)
-    for name in (each for each in new if each in old and not each.startswith(of_classes)):
+    for name in (each for each in new if each in old and not each.startswith(outdated)):
         if name.startswith(by_class):
             found[name] = old[name].cpu()[..., index].where(index >= 0, new[name].cpu())
         elif old[name].shape == new[name].shape:

@@ -15,7 +15,7 @@ from torch import Tensor
 from acclimate.api.learning.names import ClassNames
 from acclimate.api.learning.record import MAX_IMAGES, too_many
 from acclimate.api.rows import Row
-from acclimate.drift.auto.signature import signature
+from acclimate.drift.descriptor import describe
 from acclimate.errors import AcclimateError
 from acclimate.images.batches import iter_batches
 from acclimate.images.inputs import Item
@@ -79,7 +79,7 @@ class Examples:
         """Each image's signature, which a stream compares its own with."""
         normalization = self._preprocessing.mean, self._preprocessing.std
         parts = torch.arange(len(self)).split(_BATCH)
-        return torch.cat([signature(self.read(rows), normalization) for rows in parts])
+        return torch.cat([describe(self.read(rows), normalization) for rows in parts])
 
 
 def as_pixels(images: Tensor, preprocessing: Preprocessing) -> Tensor:

@@ -17,8 +17,8 @@ from acclimate.drift.tolerance import look_sums
 from acclimate.incremental.method import HeldOut, Method, Progress, State, Task
 from acclimate.incremental.threshold import threshold
 
-# These parts of a classifier's calibration describe its classes, and not its layers.
-_OF_CLASSES = ("direction", "prototypes")
+# The parts of a classifier's calibration that describe its classes, and not its layers.
+_OF_CLASSES = ("prototypes",)
 
 
 @dataclass(frozen=True)

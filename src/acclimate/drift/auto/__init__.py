@@ -1,167 +1,249 @@
-"""`auto`: correct as much of a stream's shift as its mix of classes can't explain. It takes no gradients.
+"""`auto`: a few corrections compete on the stream by the network's own evidence, and the leader answers.
 
-Each image is placed by its `signature` among the recent ones in `memory`. The network runs once, while
-`realign` moves its layers back towards the source's moments, as far as the `corrector` allows. A network
-with no moments to go by gets `filters` instead. Under drift, unsure images get a second look in the
-`mirror`. `watch` compares a few with the frozen model, and `monitor` turns all that into events. A
-segmenter's frames go to `dense`.
+Each frame joins one of the stream's `conditions`. There the leading one of the `candidates` runs it: the
+frozen model, an `alignment` of the first layers, or a `restoration` of the image. On some frames a challenger
+runs too, and `selection` keeps the score. While a correction leads, unsure frames also get a `flip`.
+It takes no gradients, and docs/auto.md describes it on one page.
 """
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any
 
 import torch
-from pydantic import Field
+import torch.nn.functional as F
 from torch import Tensor
 
-from acclimate.drift.auto.corrector import FEW, Corrector
-from acclimate.drift.auto.dense import Frames
-from acclimate.drift.auto.filters import Filters
-from acclimate.drift.auto.memory import Memory, View
-from acclimate.drift.auto.mirror import Mirror
-from acclimate.drift.auto.monitor import Monitor, Note
-from acclimate.drift.auto.signature import signature
-from acclimate.drift.auto.watch import Watch
-from acclimate.models.adapter import Adapter
-from acclimate.models.settings import Settings
+from acclimate.drift.adapter import DriftAdapter
+from acclimate.drift.auto import migration
+from acclimate.drift.auto.alignment import Alignment
+from acclimate.drift.auto.candidates import FROZEN, Evidence, candidates
+from acclimate.drift.auto.conditions import Conditions, Membership
+from acclimate.drift.auto.flip import FlipAugmentation
+from acclimate.drift.auto.restoration import EQUALIZED, UNFILTERED, Restoration
+from acclimate.drift.auto.selection import Selection
+from acclimate.drift.auto.settings import AutoSettings
+from acclimate.engines import Corrections, Run
+from acclimate.images.on_device import upload
+from acclimate.models.maps import positions
 from acclimate.models.state import prefixed
 
-_CHUNK = 128  # A larger batch would replace the whole memory at once.
-_THRIFT = 0.7  # of the effort, for small batches, whose second run costs more an image
-_FILTERED = 0.01  # the correction that a filtered image counts as
-_SETTLED = 32  # images, before the mix of classes is reported
-_FRAME = 4  # images that a segmenter's frame counts as, for the events
+_RECENT = 16  # frames that the status describes
 
 
-class AutoSettings(Settings):
-    """`auto` is meant to run as it is."""
-
-    effort: float = Field(0.42, ge=0, le=1)  # about the largest share of the images to run a second time
-    mirror: bool = True
-
-
-class Auto(Adapter[AutoSettings]):
-    """The default method."""
+class Auto(DriftAdapter[AutoSettings]):
+    """The default method. Its decisions are made on the CPU, and all of them before a run."""
 
     method = "auto"
     schema = AutoSettings
-    reads = ("counts", "direction", "moments.")
+    reads = (*DriftAdapter.reads, "spectrum")
     in_place = False
     keeps_scale = True
-    by_class = ("mirror.tests", "watch.chances")
-    of_classes = ("corrector.directions", "corrector.scout.", "filters.sums")
+    by_class = ("flip.tests", "selection.mix")
+    of_calibration = (*DriftAdapter.of_calibration, "alignment.", "selection.", "leaders")
     on_maps = MappingProxyType({})
 
     def status(self) -> dict[str, Any]:
+        found = super().status()
         if self._example is None:
-            return {"mode": "steady"}
-        state = self._monitor.state
-        return {
-            "mode": "frozen" if state.rest else "adapting" if state.drifting else "steady",
-            "correction": round(state.correction, 4),
-        } | ({} if self._frames else {"class_concentration": round(state.concentration, 3)})
+            return {"mode": "steady"} | found
+        share = 1 - float(self._leaders[FROZEN])
+        leader = 1 + int(self._leaders[1:].argmax()) if share > 0.5 else FROZEN
+        status = {
+            "mode": "adapting" if leader != FROZEN else "frozen" if found["drifted"] else "steady",
+            "leader": self._candidates[leader].name,
+            "correction": round(share * self.monitor.state.activation_shift, 4),
+        }
+        if not self.network.dense:
+            mix = self._selection.mix.sum(0)
+            status["class_concentration"] = round(float((mix / mix.sum().clamp_min(1e-9)).square().sum()), 3)
+        return status | found
 
     def _build(self, example: Tensor) -> None:
-        self._is_image = example.ndim == 4 and example.is_floating_point()
-        self._monitor = Monitor()
-        self._frames = (
-            Frames(self.network, self.calibration, self.normalization) if self.network.dense else None
-        )
-        if self._frames is None:
-            self._mirror = Mirror(self.network.num_classes)
-            self._forget()
-
-    def _forget(self) -> None:
-        """Start afresh on everything that the stream's conditions have shaped."""
-        self._memory, self._corrector = Memory(self.network.device), Corrector(self.network, self.calibration)
-        self._watch = Watch(self.network.num_classes)
-        blind = self._corrector.blind and self._is_image
-        self._filters = Filters(self.network, self.normalization) if blind else None
+        settings, network = self.settings, self.network
+        self._on_images = example.ndim == 4 and example.is_floating_point()
+        self._conditions = Conditions(settings)
+        self._alignment = Alignment(self.source_moments, settings, dense=network.dense)
+        self._restoration = Restoration(self.calibration, self.normalization, settings, network.device)
+        self._candidates = candidates(self._alignment.stages, self.layers, settings, images=self._on_images)
+        self._filters, self._depths = torch.tensor([(each.filter, each.depth) for each in self._candidates]).T
+        self._evidence = Evidence(network, self.source_moments, settings)
+        self._selection = Selection(self._candidates, network.num_classes, settings, dense=network.dense)
+        self._flip = FlipAugmentation(network.num_classes)
+        self._leaders = torch.eye(len(self._candidates))[FROZEN]  # each one's share of the recent frames
 
     def _tensors(self) -> dict[str, Tensor]:
-        if self._frames:
-            return prefixed(frames=self._frames.tensors(), monitor={"values": self._monitor.values})
-        return prefixed(
-            memory=self._memory.tensors(),
-            corrector=self._corrector.tensors(),
-            filters=self._filters.tensors() if self._filters else {},
-            mirror=self._mirror.tensors(),
-            watch=self._watch.tensors(),
-            monitor={"values": self._monitor.values},
+        return {"leaders": self._leaders} | prefixed(
+            conditions=self._conditions.tensors(),
+            alignment=self._alignment.tensors(),
+            restoration=self._restoration.tensors(),
+            selection=self._selection.tensors(),
+            flip=self._flip.tensors(),
         )
 
+    def _upgraded_settings(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        return migration.settings(settings, self.settings)
+
+    def _upgraded_tensors(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        old, frames = migration.clusters(state, self.network), self.settings.warm_up
+        leaders = old.leaders(self._candidates, self.layers)
+        self._conditions.centres, self._conditions.counts = old.centres, old.counts
+        self._alignment.moments = self.source_moments.standardize(
+            old.joined(self.layers).to(self.network.device)
+        )
+        self._alignment.counts = frames * (
+            self._depths[leaders, None] > torch.arange(self._alignment.counts.shape[1])
+        )
+        self._selection.appoint(leaders, frames)
+        self._leaders = F.normalize((1e-9 * self._leaders).index_add(0, leaders, old.counts), 1, 0)
+        return self._state()
+
     def _predict(self, batch: Tensor) -> Tensor:
-        if self._frames:  # One at a time, so that each frame skips the steps that it doesn't need.
-            return torch.cat([self._frames.predict(frame) for frame in batch.split(1)])
         return self._predictor()(batch)
 
     def _predictor(self) -> Callable[[Tensor], Tensor]:
-        if self._frames:
-            return self._frames.predict
-        if not self._memory.counts.any():
-            return self.network
-        read = self._corrector.reader()
+        leaders = self._selection.standings().argmax(1) * (self._conditions.counts > 0)
+        if not leaders.any():
+            return self.engine.outputs
+        filters, deepest = set(self._filters[leaders].tolist()), int(self._depths[leaders].max())
 
-        def predict(batch: Tensor) -> Tensor:
-            view = self._memory.look(signature(batch, self.normalization))
-            expected, _, shown = self._prepare(batch, view)
-            return read(shown, view, expected)
+        def predict(images: Tensor) -> Tensor:
+            members = self._conditions.membership(self._describe(images))
+            chosen, shown = members.read(leaders), images
+            # A traced graph can't pick rows by their values, so it filters them all.
+            for level in filters - {UNFILTERED}:
+                wanted = upload(self._filters[chosen] == level, images.device)[:, None, None, None]
+                shown = self._restoration.apply(images, members.nearest, level).where(wanted, shown)
+            return self.engine.outputs(
+                shown, self._alignment.corrections(members.nearest, self._depths[chosen], deepest)
+            )
 
         return predict
 
-    def _prepare(self, batch: Tensor, view: View) -> tuple[Tensor, Tensor | None, Tensor]:
-        """The expected concentration, the evidence for the filters if they serve, and the images to run."""
-        expected = self._corrector.concentration.expected(view, self._memory.counts)
-        if self._filters is None:
-            return expected, None, batch
-        evidence = self._filters.evidence(view)
-        return expected, evidence, self._filters.apply(batch, evidence > 1)
+    def _adapt(self, batch: Tensor) -> Tensor:
+        descriptors, answers, start = self._describe(batch), [], 0
+        while start < len(batch):
+            rows = slice(start, start + self._step_size(descriptors[start:]))
+            answers.append(self._step(batch[rows], descriptors[rows]))
+            start = rows.stop
+        return torch.cat(answers)
 
-    def _learn(self, batch: Tensor) -> Tensor:
-        if self._frames:
-            return torch.cat([self._learn_frame(self._frames, frame) for frame in batch.split(1)])
-        return torch.cat([self._learn_chunk(chunk) for chunk in batch.tensor_split(-(-len(batch) // _CHUNK))])
+    def _step_size(self, descriptors: Tensor) -> int:
+        """How many of the next frames to take at once: half as many as their conditions have seen."""
+        if len(descriptors) <= 2:
+            return 2
+        ahead = self._conditions.membership(descriptors[: self.settings.largest_step])
+        seen = ahead.read(self._selection.mix.sum(1)).nan_to_num().quantile(0.3)
+        return min(2 + int(seen / 2), self.settings.largest_step)
 
-    def _learn_frame(self, frames: Frames, frame: Tensor) -> Tensor:
-        logits, size = frames.learn(frame, self.settings.effort, mirror=self.settings.mirror)
-        self._record(self._monitor.observe(_FRAME, size, None))
+    def _step(self, images: Tensor, descriptors: Tensor) -> Tensor:
+        """Answer a few frames by their leaders, and learn from them."""
+        members = self._place(descriptors)
+        effort, controls = self._consult_monitor()
+        leaders, rates = (members.read(each) for each in self._selection.plan(effort, controls))
+        spare = (self.settings.effort - rates.sum(1)) * (leaders != FROZEN)
+        if self.layers and effort > self.settings.steady_effort:
+            spare[self._warm_up(images, members)] = 0
+        draws = torch.rand(len(images), 2, generator=self.generator)
+        drawn = (rates.cumsum(1) <= draws[:, :1]).sum(1)
+        tried = (drawn < len(self._candidates)).nonzero()[:, 0]
+
+        logits, frozen = self._compete(images, members, leaders, tried, drawn[tried])
+        self._observe(descriptors, frozen)
+        self._selection.fade(members.weights, positions(logits).softmax(1).mean(2).cpu())
+        shares = F.one_hot(leaders, len(self._candidates)).float().mean(0)
+        self._leaders = self._leaders.lerp(shares, 1 - math.exp(-len(images) / _RECENT))
+
+        def mirrored(rows: Tensor) -> Tensor:
+            shown, corrections = self._prepare(_take(images, rows), members.nearest[rows], leaders[rows])
+            found = self.engine.outputs(shown.flip(-1), corrections)
+            return found.flip(-1) if self.network.dense else found
+
+        if self.settings.mirror and self._on_images and spare.any():
+            return self._flip.refine(logits, mirrored, spare, draws[:, 1])
         return logits
 
-    def _learn_chunk(self, batch: Tensor) -> Tensor:
-        state, corrector = self._monitor.state, self._corrector
-        if state.rest:
-            self._record(self._monitor.rest(len(batch)))
-            return self.network.logits(batch)
+    def _place(self, descriptors: Tensor) -> Membership:
+        """Find the frames' conditions, starting new ones where needed, and let their time pass."""
+        for opening in self._conditions.open(descriptors):
+            for part in (self._alignment, self._restoration, self._selection):
+                part.inherit(opening)
+        members = self._conditions.update(descriptors)
+        for fading in (self._alignment, self._restoration):
+            fading.fade(members.weights.sum(0))
+        return members
 
-        redundancy = corrector.concentration.redundancy(self._memory.counts)
-        view = self._memory.meet(signature(batch, self.normalization), redundancy)
-        expected, evidence, shown = self._prepare(batch, view)
-        (run, size, _, mix, recent), checked = corrector.learn(shown, view, expected, self.generator)
-        effort = self.settings.effort * (1 if len(batch) >= FEW else _THRIFT) - checked / len(batch)
-        self._memory.accept(view)
+    def _consult_monitor(self) -> tuple[float, float]:
+        """Set the bonus for alignment. Returns the arguments of `Selection.plan`."""
+        settings, state = self.settings, self.monitor.state
+        # 0 up to half of the alarm, 1 at the alarm, and 2 from twice the alarm.
+        unexplained = math.log2(min(max(2 * state.activation_test, 1), 4))
+        self._selection.bonus = torch.tensor(settings.drift_bonus * unexplained)
+        may_be_shifted = not self.layers or state.activation_shift > settings.least_shift
+        # Until its alarm stands, the monitor needs more of the frozen model's answers.
+        controls = settings.control_trials * (1 if state.drifted and not state.changed else 4)
+        if unexplained or state.drifted or (may_be_shifted and state.frames < settings.exploration):
+            return settings.effort, controls
+        return min(settings.effort, settings.steady_effort), controls
 
-        def again(images: Tensor, rows: Tensor) -> Tensor:
-            return corrector.realigner.again(images, run, rows)
+    def _warm_up(self, images: Tensor, members: Membership) -> Tensor:
+        """Measure the frames of young conditions before they are answered. Returns which those were."""
+        alignment = self._alignment
+        deepest = torch.full_like(members.nearest, alignment.stages)
+        young = alignment.maturity(members.nearest, deepest) < 1
+        for condition in members.nearest[young].unique().tolist():
+            rows = (members.nearest == condition).nonzero()[:, 0]
+            shown, corrections = self._prepare(_take(images, rows), members.nearest[rows], deepest[rows])
+            assert corrections is not None
+            shares = alignment.shares(condition, members.weights[rows, condition].sum())
+            moments = self.engine.measure(shown, corrections, shares)
+            alignment.update(members.weights[rows], deepest[rows], moments, measured=True)
+        return young
 
-        if (filters := self._filters) and evidence is not None:
-            spent, filtered = filters.learn(
-                view, evidence, run.logits, lambda rows, on: again(filters.apply(batch[rows], on), rows)
-            )
-            size, effort = size + _FILTERED * filtered, effort - spent
-        self._record(self._monitor.observe(len(batch), size, mix if recent >= _SETTLED else None))
+    def _compete(
+        self, images: Tensor, members: Membership, leaders: Tensor, tried: Tensor, challengers: Tensor
+    ) -> tuple[Tensor, Run | None]:
+        """Run each frame's leader, and the `challengers` on the `tried` frames, in one call of the engine.
 
-        drifting = self._monitor.state.drifting
-        if drifting and self._watch.compare(run.logits, lambda rows: self.network.logits(batch[rows])):
-            self._record(self._monitor.judge(self._watch.verdict(mix)))
-            if self._monitor.state.rest:
-                self._forget()
-                return self.network.logits(batch)
-        # Without moments nothing tells whether the images have drifted, so the second look is always on.
-        if self.settings.mirror and self._is_image and (drifting or corrector.blind):
-            return self._mirror.refine(run.logits, lambda rows: again(shown[rows].flip(-1), rows), effort)
-        return run.logits
+        Returns the logits, and those of the runs that were the frozen model's.
+        """
+        count = len(images)
+        rows, chosen = torch.cat([torch.arange(count), tried]), torch.cat([leaders, challengers])
+        images = _take(images, rows) if len(tried) else images
+        conditions, weights, depths = members.nearest[rows], members.weights[rows], self._depths[chosen]
+        maturity = self._alignment.maturity(conditions, depths)
+        shown, corrections = self._prepare(images, conditions, chosen)
+        run = self.engine(shown, corrections)
+        self._alignment.update(weights, depths, run.moments)
+        if len(equalized := (self._filters[chosen] == EQUALIZED).nonzero()[:, 0]):
+            self._restoration.update(_take(images, equalized), weights[equalized])
 
-    def _record(self, notes: Iterable[Note]) -> None:
-        for kind, detail in notes:
-            self._note(kind, detail)
+        logits = run.outputs[:count]
+        if len(tried):
+            evidence = self._evidence(run, corrections).cpu()
+            trusted = weights[count:] * (maturity[tried] * maturity[count:])[:, None]
+            self._selection.update(trusted, leaders[tried], challengers, evidence[count:] - evidence[tried])
+            standing = self._selection.standings()[conditions, chosen]
+            shares = ((standing[count:] - standing[tried]) / self.settings.indifference).sigmoid()
+            shares = upload(shares, logits.device).view(-1, *[1] * (logits.ndim - 1))
+            joint = _take(logits, tried).lerp(run.outputs[count:], shares)
+            logits = logits.index_copy(0, upload(tried, logits.device), joint)
+        frozen = (chosen == FROZEN).nonzero()[:, 0]
+        return logits, Run(*(_take(each, frozen) for each in run)) if len(frozen) else None
+
+    def _prepare(
+        self, images: Tensor, conditions: Tensor, chosen: Tensor
+    ) -> tuple[Tensor, Corrections | None]:
+        """The engine's arguments for running each image under its `chosen` candidate."""
+        levels, depths = self._filters[chosen], self._depths[chosen]
+        for level in set(levels.tolist()) - {UNFILTERED}:
+            rows = (levels == level).nonzero()[:, 0]
+            filtered = self._restoration.apply(_take(images, rows), conditions[rows], level)
+            images = images.index_copy(0, upload(rows, images.device), filtered)
+        return images, self._alignment.corrections(conditions, depths, int(depths.max()))
+
+
+def _take(values: Tensor, rows: Tensor) -> Tensor:
+    """The `rows`, which are on the CPU, of `values`, without waiting for their device."""
+    return values.index_select(0, upload(rows, values.device))

@@ -1,4 +1,4 @@
-"""A few numbers that say how an image looks, and little about what it shows.
+"""A global image descriptor: six numbers that depend on the imaging conditions, and little on the content.
 
 Noise, blur and compression bend an image's power spectrum; fog and darkness change its contrast and
 brightness. Each number is in units of its usual spread among photographs taken under one condition.
@@ -19,7 +19,7 @@ _BANDS = 5  # half an octave each, down from the highest frequency
 _SLOPE_SPREAD, _CONTRAST_SPREAD, _BRIGHTNESS_SPREAD = 0.35, 0.8, 0.14
 
 
-def signature(batch: Tensor, normalization: Normalization | None) -> Tensor:
+def describe(batch: Tensor, normalization: Normalization | None) -> Tensor:
     """(N, SIZE): four slopes of the spectrum, the log variance, and the brightness where it is known."""
     if batch.ndim != 4:
         return torch.zeros(len(batch), SIZE, device=batch.device)
