@@ -22,7 +22,7 @@ def sets(real_data):
 @pytest.fixture(scope="module")
 def trained(real_root, sets, tmp_path_factory):
     """`trained(name, arch)` is the folder of a model of that set's source images."""
-    train = runpy.run_path(real_root / "tools" / "train_sources.py")["train"]
+    train = runpy.run_path(str(real_root / "tools" / "train_sources.py"))["train"]
 
     @functools.cache
     def folder(name, arch="resnet"):

@@ -63,10 +63,13 @@ class Auto(DriftAdapter[AutoSettings]):
     def _build(self, example: Tensor) -> None:
         settings, network = self.settings, self.network
         self._on_images = example.ndim == 4 and example.is_floating_point()
+        self._has_batchnorm = not all(layer.is_block for layer in self.layers)
         self._conditions = Conditions(settings)
         self._alignment = Alignment(self.source_moments, settings, dense=network.dense)
         self._restoration = Restoration(self.calibration, self.normalization, settings, network.device)
-        self._candidates = candidates(self._alignment.stages, self.layers, settings, images=self._on_images)
+        self._candidates = candidates(
+            self._alignment.stages, settings, images=self._on_images, batchnorm=self._has_batchnorm
+        )
         self._filters, self._depths = torch.tensor([(each.filter, each.depth) for each in self._candidates]).T
         self._evidence = Evidence(network, self.source_moments, settings)
         self._selection = Selection(self._candidates, network.num_classes, settings, dense=network.dense)
@@ -179,7 +182,7 @@ class Auto(DriftAdapter[AutoSettings]):
         settings, state = self.settings, self.monitor.state
         # 0 up to half of the alarm, 1 at the alarm, and 2 from twice the alarm.
         unexplained = math.log2(min(max(2 * state.activation_test, 1), 4))
-        self._selection.bonus = torch.tensor(settings.drift_bonus * unexplained)
+        self._selection.bonus = torch.tensor(settings.drift_bonus * unexplained * self._has_batchnorm)
         may_be_shifted = not self.layers or state.activation_shift > settings.least_shift
         # Until its alarm stands, the monitor needs more of the frozen model's answers.
         controls = settings.control_trials * (1 if state.drifted and not state.changed else 4)

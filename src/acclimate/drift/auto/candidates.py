@@ -1,6 +1,5 @@
 """The corrections that compete, and the evidence by which they are judged."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,7 +9,7 @@ from acclimate.drift.auto.restoration import BRIGHTENED, EQUALIZED, UNFILTERED
 from acclimate.drift.auto.settings import AutoSettings
 from acclimate.drift.moments import SourceMoments
 from acclimate.engines import Corrections, Run
-from acclimate.engines.layers import Layer, stored_moments
+from acclimate.engines.layers import stored_moments
 from acclimate.models.losses import energy
 from acclimate.models.maps import positions
 from acclimate.models.network import Network
@@ -27,9 +26,7 @@ class Candidate(NamedTuple):
     margin: float  # the evidence by which it must beat the frozen model
 
 
-def candidates(
-    stages: int, layers: Sequence[Layer], settings: AutoSettings, *, images: bool
-) -> list[Candidate]:
+def candidates(stages: int, settings: AutoSettings, *, images: bool, batchnorm: bool) -> list[Candidate]:
     """The frozen model, each depth of alignment and, if the inputs are `images`, the filters."""
     first = BRIGHTENED if settings.filters and images else UNFILTERED
     found = [Candidate("frozen", UNFILTERED, 0, 0.0)]
@@ -37,9 +34,7 @@ def candidates(
         Candidate(f"align-{each}/{stages}", first, each, settings.margin) for each in range(1, stages + 1)
     ]
     if first == BRIGHTENED:
-        margin = (
-            settings.indifference if all(layer.is_block for layer in layers) else settings.equalizer_margin
-        )
+        margin = settings.equalizer_margin if batchnorm else settings.indifference
         found += [
             Candidate("brighten", BRIGHTENED, 0, settings.margin),
             Candidate("equalize", EQUALIZED, 0, margin),

@@ -61,8 +61,8 @@ class AutoSettings(Settings):
     # What aligning three quarters of the layers must gain on a stream of one class. Each further quarter
     # needs four times as much, since deep layers hold the class itself.
     label_shift_margin: float = Field(0.15, ge=0)
-    # What full alignment is granted when the monitor's activation test is at its alarm. Many corruptions
-    # cost far more accuracy than evidence.
+    # What aligning all BatchNorm layers is granted when the monitor's activation test is at its alarm. Many
+    # corruptions cost them far more accuracy than evidence. Residual blocks go by evidence alone.
     drift_bonus: float = Field(0.13, ge=0)
     # The concentration, above an even mix's, from which a classifier gets only `uneven_bonus` of that.
     # Half of an even mix's is added, since mistakes alone make a few classes uneven.
