@@ -10,6 +10,7 @@ UNRUN = {
     r"^acclimate federate (serve|join) ": "It waits for other machines. tests/federated runs both.",
     r"acclimate bench .*\b(MODEL|DATA|camvid|caltech101|cifar100)\b": "It takes minutes, on real data.",
     r"^acclimate bench (speed|gpu)\b": "It takes minutes, on full-size models.",
+    r"^python benchmarks/real_shift.py ": "It takes minutes, on real data.",
     r"^python examples/train_segmenter.py ": "It trains for minutes. stock.py takes one step with it.",
 }
 

@@ -29,10 +29,9 @@ class Candidate(NamedTuple):
 def candidates(stages: int, settings: AutoSettings, *, images: bool, batchnorm: bool) -> list[Candidate]:
     """The frozen model, each depth of alignment and, if the inputs are `images`, the filters."""
     first = BRIGHTENED if settings.filters and images else UNFILTERED
+    margin = settings.margin if batchnorm else settings.block_margin
     found = [Candidate("frozen", UNFILTERED, 0, 0.0)]
-    found += [
-        Candidate(f"align-{each}/{stages}", first, each, settings.margin) for each in range(1, stages + 1)
-    ]
+    found += [Candidate(f"align-{each}/{stages}", first, each, margin) for each in range(1, stages + 1)]
     if first == BRIGHTENED:
         margin = settings.equalizer_margin if batchnorm else settings.indifference
         found += [

@@ -56,6 +56,8 @@ class AutoSettings(Settings):
     # --- Priors
     # What any correction must gain, so that a tie goes to the frozen model.
     margin: float = Field(0.003, ge=0)
+    # The same for aligning residual blocks, whose evidence rises a little even where they get worse.
+    block_margin: float = Field(0.04, ge=0)
     # What the equalizer must gain where BatchNorm can be aligned instead. It flatters such networks.
     equalizer_margin: float = Field(0.08, ge=0)
     # What aligning three quarters of the layers must gain on a stream of one class. Each further quarter
