@@ -25,12 +25,12 @@ def trained(real_root, sets, tmp_path_factory):
     train = runpy.run_path(str(real_root / "tools" / "train_sources.py"))["train"]
 
     @functools.cache
-    def folder(name, arch="resnet"):
+    def folder(name, arch):
         out = tmp_path_factory.mktemp("sources") / f"{name}-{arch}"
         train(sets / name, arch, out, seed=1)
         return out
 
-    return folder
+    return lambda name, arch="resnet": folder(name, arch)
 
 
 def listed(path, label=None, count=None):

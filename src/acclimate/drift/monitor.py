@@ -142,7 +142,7 @@ class Monitor:
         if not (self._images[baseline, 0] and self._answers[baseline, 0]):
             return 0.0, 0.0
         looks, answers = (sums[[_RECENT, baseline]] for sums in (self._images, self._answers))
-        count = float(answers[0, 0])
+        count, additions = answers[:, 0].tolist()
         looks, answers = looks / looks[:, :1], answers / answers[:, :1]
         other_classes = float(torch.dist(*answers[:, 2:]))
         (mean, _), (old_mean, old_square) = looks[:, 1:].unflatten(1, (2, -1))
@@ -150,7 +150,9 @@ class Monitor:
         distance = float(((mean - old_mean) / (old_square - old_mean**2).clamp_min(1).sqrt()).norm())
         doubt, old_doubt = (answers[:, 1] + _LEAST_DOUBT).tolist()
         loss = max(0.0, math.log(doubt / old_doubt) - _FEWEST_ANSWERS / count)
-        return distance / _alarm(_IMAGES, other_classes), loss / _alarm(_CONFIDENCE, other_classes)
+        # A young baseline has seen few classes, and they may have been the easy ones.
+        harder_classes = other_classes * (1 + 2 / additions)
+        return distance / _alarm(_IMAGES, other_classes), loss / _alarm(_CONFIDENCE, harder_classes)
 
     def _extend(self, baseline: int) -> None:
         """Add the recent means to a baseline one turn late, so that the onset of a drift stays out of it."""

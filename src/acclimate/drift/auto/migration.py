@@ -47,7 +47,7 @@ class Clusters(NamedTuple):
 def settings(old: Mapping[str, Any], ours: AutoSettings) -> dict[str, Any]:
     """The `old` settings, with the defaults of those added since. The old default effort stands for any."""
     effort = ours.effort if old["effort"] == 0.42 else old["effort"]
-    return AutoSettings(effort=effort, mirror=old["mirror"]).model_dump(mode="json")
+    return AutoSettings.model_validate({**old, "effort": effort}).model_dump(mode="json")
 
 
 def clusters(state: Mapping[str, Tensor], network: Network) -> Clusters:
